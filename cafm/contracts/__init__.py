@@ -1,0 +1,14 @@
+"""What each kind of component promises. Everywhere, t = 0 is data and t = 1 is noise.
+
+Components draw random numbers from torch's default generator, which the loop seeds for each micro-batch.
+"""
+
+from cafm.contracts import data, evaluation, flow, sampling, training
+
+KINDS: dict[str, type] = {
+    **flow.KINDS,
+    **training.KINDS,
+    **data.KINDS,
+    **sampling.KINDS,
+    **evaluation.KINDS,
+}

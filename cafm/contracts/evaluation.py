@@ -1,0 +1,3 @@
+"""Scoring samples."""
+
+KINDS: dict[str, type] = {}

@@ -1,0 +1,124 @@
+"""Objectives and their parts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from cafm.contracts.flow import Interpolant
+
+GENERATOR = "generator"
+DISCRIMINATOR = "discriminator"
+
+
+@runtime_checkable
+class Curve(Protocol):
+    """step → a number, such as a learning rate or a loss weight."""
+
+    def __call__(self, step: int) -> float: ...
+
+
+def value_at(setting: float | Curve, step: int) -> float:
+    return setting(step) if callable(setting) else setting
+
+
+@runtime_checkable
+class Schedule(Protocol):
+    """step (from 0) → the name of the player that it updates. A pure function."""
+
+    def __call__(self, step: int) -> str: ...
+
+
+class Batch(NamedTuple):
+    """One micro-batch: clean samples in the model's space, and their condition after dropout."""
+
+    x: Tensor
+    condition: TensorDict
+
+
+@dataclass
+class Losses:
+    """Scalar terms, whose sum is minimised, and scalar statistics, which are only logged."""
+
+    terms: dict[str, Tensor]
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+
+
+class NetworkBuilder(Protocol):
+    """Builds the network configured for a player. Arguments replace the run's own, such as `shape`."""
+
+    shape: tuple[int, ...]
+
+    def __call__(self, player: str, **arguments: Any) -> nn.Module: ...
+
+
+@runtime_checkable
+class Objective(Protocol):
+    """Names the players' models, and gives one player's losses. The loop owns the backward pass.
+
+    Only the model of `player` has trainable parameters during the call, and it is to be called once.
+    """
+
+    interpolant: Interpolant
+
+    def models(self, build: NetworkBuilder) -> dict[str, nn.Module]: ...
+
+    def __call__(self, player: str, models: Mapping[str, nn.Module], batch: Batch, step: int) -> Losses: ...
+
+
+class Verdict(NamedTuple):
+    logits: Tensor  # (K, B), one row for each candidate
+    potential: Tensor  # (B,), D's own value
+
+
+@runtime_checkable
+class Formulation(Protocol):
+    """An `nn.Module` that owns D and judges K velocities (K, B, ...) at x (B, ...) and t (B,).
+
+    Its constructor receives `build`, a `NetworkBuilder`.
+    """
+
+    def forward(self, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor) -> Verdict: ...
+
+
+@runtime_checkable
+class Contrastive(Protocol):
+    """Logits (B,) of real and generated candidates → each player's scalar loss."""
+
+    def discriminator(self, real: Tensor, fake: Tensor) -> Tensor: ...
+
+    def generator(self, real: Tensor, fake: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The record of one micro-batch of an adversarial objective."""
+
+    candidates: Tensor  # (2, B, ...): what D judged, real then generated
+    logits: Tensor  # (2, B)
+    potential: Tensor  # (B,)
+    velocity: Tensor  # (B, ...): G's
+    span: Tensor | float  # the time that one step of G covers; 1 in continuous time
+    rescore: Callable[[Tensor], Tensor]  # other candidates (K, b, ...) for the first b samples → (K, b)
+
+
+@runtime_checkable
+class Regularizer(Protocol):
+    """contest → a scalar, which is multiplied by `weight` and added to the loss of `player`."""
+
+    player: str
+    weight: float | Curve
+
+    def __call__(self, contest: Contest) -> Tensor: ...
+
+
+KINDS: dict[str, type] = {
+    "objective": Objective,
+    "formulation": Formulation,
+    "contrastive": Contrastive,
+    "regularizer": Regularizer,
+    "schedule": Schedule,
+    "curve": Curve,
+}

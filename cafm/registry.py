@@ -1,0 +1,208 @@
+"""Components by name. The machinery finds them only here, and gin files see them under the same names."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import import_module
+from pkgutil import walk_packages
+from typing import Any, TypeVar, get_type_hints
+
+import gin
+
+from cafm.arguments import conform, describe
+from cafm.contracts import KINDS
+from cafm.errors import UsageError, require, suggest
+
+Class = TypeVar("Class", bound=type)
+SETTINGS = "settings"  # the kind of the machinery's own configurable classes, such as Run
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How a component was built, which is enough to build it again."""
+
+    kind: str
+    name: str
+    module: str
+    arguments: Mapping[str, Any]
+
+    def to_json(self) -> dict[str, Any]:
+        arguments = {name: _to_json(value) for name, value in self.arguments.items()}
+        return {"component": self.name, "module": self.module, "arguments": arguments}
+
+
+@dataclass(frozen=True)
+class Component:
+    kind: str
+    name: str
+    cls: type
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """The named parameters. `**kwargs` is left out, because it would swallow misspelt bindings."""
+        everything = inspect.signature(self.cls).parameters.values()
+        return {p.name: p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+    def build(self, **given: Any) -> Any:
+        """An instance, from arguments that have been checked against their annotations."""
+        for name in given.keys() - self.parameters.keys():
+            raise UsageError(self.no_such_parameter(name))
+        arguments = {name: self._argument(name, given) for name in self.parameters}
+        instance = self.cls(**arguments)
+        vars(instance)["_spec"] = Spec(self.kind, self.name, self.cls.__module__, arguments)
+        return instance
+
+    def no_such_parameter(self, name: str) -> str:
+        hint = suggest(name, self.parameters) or f" It has: {', '.join(self.parameters) or 'none'}."
+        return f"{self.name} has no parameter {name}.{hint}"
+
+    @cached_property
+    def _annotations(self) -> dict[str, Any]:
+        try:
+            return get_type_hints(self.cls.__init__)  # type: ignore[misc]
+        except NameError:  # names imported under TYPE_CHECKING
+            return {}
+
+    def _argument(self, name: str, given: Mapping[str, Any]) -> Any:
+        default = self.parameters[name].default
+        if name not in given or given[name] is default:
+            require(default is not inspect.Parameter.empty, f"{self.name}.{name} must be set.")
+            return default
+        value, annotation = given[name], self._annotations.get(name, Any)
+        try:
+            return conform(value, annotation)
+        except TypeError:
+            raise UsageError(
+                f"{self.name}.{name} must be {describe(annotation)}, not {_as_written(value)}."
+            ) from None
+
+
+_COMPONENTS: dict[str, Component] = {}
+
+
+def register(kind: str, name: str | None = None) -> Callable[[Class], Class]:
+    """A class decorator that makes a component available to gin files and to `make`."""
+    require(isinstance(kind, str), 'register needs a kind, as in @cafm.register("contrastive").')
+    kind = canonical_kind(kind)
+
+    def decorate(cls: Class) -> Class:
+        require(inspect.isclass(cls), f"{cls.__name__} must be a class to be registered.")
+        missing = [method for method in _methods(KINDS[kind]) if not _defines(cls, method)]
+        require(not missing, f"{cls.__name__} is no {kind}: it lacks {' and '.join(missing)}.")
+        if not cls.__module__.startswith("cafm."):
+            _import_builtins()  # so that a clash of names is reported at the user's class
+        _add(Component(kind, name or cls.__name__, cls))
+        return cls
+
+    return decorate
+
+
+def settings(cls: Class) -> Class:
+    """Make one of the machinery's own classes configurable from gin."""
+    _add(Component(SETTINGS, cls.__name__, cls))
+    return cls
+
+
+def make(name: str, /, **arguments: Any) -> Any:
+    """Build a registered component, for example `make("Heun", steps=50)`. Gin plays no part."""
+    return find(name).build(**arguments)
+
+
+def find(name: str) -> Component:
+    known = components()
+    require(name in known, f"There is no component named {name}.{suggest(name, known)}")
+    return known[name]
+
+
+def components(kind: str | None = None) -> dict[str, Component]:
+    _import_builtins()
+    return {name: found for name, found in _COMPONENTS.items() if kind in (None, found.kind)}
+
+
+def canonical_kind(kind: str) -> str:
+    kind = kind.replace(" ", "_").replace("-", "_")
+    require(kind in KINDS, f"There is no kind {kind}.{suggest(kind, KINDS)} Kinds: {', '.join(KINDS)}.")
+    return kind
+
+
+def component_of(factory: Callable[..., Any]) -> Component:
+    """The component behind a gin reference written without parentheses."""
+    found = getattr(factory, "component", None)
+    if not isinstance(found, Component):
+        raise UsageError(f"{factory.__name__} must be registered with @cafm.register to be used here.")
+    return found
+
+
+def supply(factory: Callable[..., Any], **offered: Any) -> Any:
+    """Call a gin reference, or a class, with those of the offered arguments that it names."""
+    wanted = inspect.signature(factory).parameters
+    return factory(**{name: value for name, value in offered.items() if name in wanted})
+
+
+def spec_of(instance: Any) -> Spec:
+    require(hasattr(instance, "_spec"), f"{type(instance).__name__} was not built by gin or by cafm.make.")
+    return instance._spec
+
+
+def rebuild(stored: Any, **changes: Any) -> Any:
+    """The inverse of `Spec.to_json`. A stored module name is never imported: files must not run code."""
+    if isinstance(stored, list):
+        return [rebuild(item) for item in stored]
+    if not (isinstance(stored, dict) and "component" in stored):
+        return stored
+    require(
+        stored["component"] in components(),
+        f"The component {stored['component']} is not registered. Import {stored['module']} first.",
+    )
+    arguments = {name: rebuild(value) for name, value in stored["arguments"].items()}
+    return make(stored["component"], **{**arguments, **changes})
+
+
+def _add(component: Component) -> None:
+    earlier = _COMPONENTS.get(component.name)
+    if earlier and earlier.cls.__module__ != component.cls.__module__:
+        raise UsageError(
+            f"{component.cls.__module__} registers {component.name}, but so does {earlier.cls.__module__}. "
+            "Rename the class, or pass register(KIND, name=...)."
+        )
+    _COMPONENTS[component.name] = component
+
+    def factory(**arguments: Any) -> Any:
+        return component.build(**arguments)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in component.parameters.values()]
+    vars(factory).update(component=component, __signature__=inspect.Signature(parameters))
+    factory.__name__ = component.name
+    with gin.config.interactive_mode():  # a notebook cell may run twice
+        gin.register(component.name, module="cafm")(factory)
+
+
+@cache
+def _import_builtins() -> None:
+    package = import_module("cafm.components")
+    for module in walk_packages(package.__path__, f"{package.__name__}."):
+        import_module(module.name)
+
+
+def _methods(contract: type) -> list[str]:
+    functions = (name for name, member in vars(contract).items() if inspect.isfunction(member))
+    return [name for name in functions if name == "__call__" or not name.startswith("_")]
+
+
+def _defines(cls: type, method: str) -> bool:
+    return any(inspect.isroutine(vars(base).get(method)) for base in cls.__mro__)
+
+
+def _to_json(value: Any) -> Any:
+    if hasattr(value, "_spec"):
+        return value._spec.to_json()
+    return [_to_json(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _as_written(value: Any) -> str:
+    if hasattr(value, "_spec"):
+        return f"@{value._spec.name}(), a {value._spec.kind}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_as_written, value))}]"
+    return f"@{value.component.name}" if hasattr(value, "component") else repr(value)

@@ -1,0 +1,1 @@
+"""Everything interchangeable. The registry imports every module here."""

@@ -1,0 +1,48 @@
+"""What the networks are told about each sample."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+import cafm
+from cafm.contracts.data import Condition
+from cafm.errors import require, suggest
+
+
+@cafm.register("conditioner")
+class Labels:
+    """Class numbers, as condition["label"]. The number `classes` stands for "no class"."""
+
+    def __init__(self, classes: int = 0, class_names: Sequence[str] = ()) -> None:
+        self.classes = classes
+        self.class_names = list(class_names)
+
+    def __call__(self, fields: TensorDict, drop: Tensor) -> TensorDict:
+        label = fields["label"].to(drop.device) if self.classes else torch.zeros_like(drop, dtype=torch.long)
+        return TensorDict(label=label.masked_fill(drop, self.classes), batch_size=[len(drop)])
+
+    def parse(self, conditions: Sequence[Condition]) -> TensorDict:
+        labels = torch.tensor([self._number(condition) for condition in conditions], dtype=torch.long)
+        return TensorDict(label=labels, batch_size=[len(labels)])
+
+    def examples(self, count: int) -> list[Condition]:
+        """Classes in turn, or evenly spread where there are more classes than examples."""
+        if not self.classes:
+            return [None] * count
+        stride = max(1, self.classes // count)
+        return [i * stride % self.classes for i in range(count)]
+
+    def _number(self, condition: Condition) -> int:
+        if condition is None:
+            return self.classes
+        require(self.classes, f"This model is unconditional, so it has no class {condition!r}.")
+        if isinstance(condition, str):
+            if condition in self.class_names:
+                return self.class_names.index(condition)
+            hint = suggest(condition, self.class_names)
+            require(condition.isdecimal(), f"This model has no class named {condition!r}.{hint}")
+        number = int(condition)
+        require(0 <= number <= self.classes, f"There is no class {number}: use 0 to {self.classes - 1}.")
+        return number
