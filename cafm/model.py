@@ -1,17 +1,22 @@
 """A trained generator with everything needed to sample from it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from cafm.contracts.data import Codec, Condition, Conditioner
-from cafm.contracts.flow import Interpolant
-from cafm.contracts.sampling import Sampler
+from cafm.errors import require
 from cafm.generator import Generator
-from cafm.randomness import derive_seed
+from cafm.registry import make
+from cafm.sampling import Sampling
+from cafm.sampling.field import GuidedField
+from cafm.sampling.noise import Noise
 
 Conditions = Condition | Sequence[Condition] | Tensor | TensorDict
 
@@ -24,52 +29,69 @@ class Model:
     shape: tuple[int, ...]  # of one sample in the flow's space
     codec: Codec
     conditioner: Conditioner
-    sampler: Sampler
+    sampling: Sampling = field(default_factory=lambda: make("Sampling"))
 
     @property
     def device(self) -> torch.device:
         return next(self.generator.parameters()).device
 
+    @property
+    def batch(self) -> int:
+        """How many samples are drawn at once unless the caller says: more of small ones."""
+        return min(max(2**18 // math.prod(self.shape), 16), 1024)
+
     def to(self, device: torch.device | str) -> "Model":
         self.generator.to(device)
         return self
 
+    def with_sampling(self, **changes: Any) -> "Model":
+        """The same weights under other choices, for example `with_sampling(guidance=1.3)`."""
+        return replace(self, sampling=self.sampling.replace(**changes))
+
     def velocity(self, x: Tensor, t: Tensor | float, condition: Conditions = None) -> Tensor:
-        """dx/dt at x (B, ...). `t` and `condition` are one value for all samples, or one each."""
+        """Unguided dx/dt at x (B, ...). `t` and `condition` are one value for all samples, or one each."""
         times = torch.as_tensor(t, dtype=x.dtype, device=x.device).expand(len(x))
         return self.generator(x, times, self.condition(condition).expand(len(x)))
 
-    @torch.no_grad()
-    def sample(self, condition: Conditions = None, seed: int = 0) -> Tensor:
+    def sample(self, condition: Conditions = None, seed: int = 0, batch: int | None = None) -> Tensor:
         """One decoded sample for each condition. Sample i depends only on the seed, i and its condition."""
-        condition = self.condition(condition)
-        streams = [torch.Generator().manual_seed(derive_seed(seed, i)) for i in range(len(condition))]
-        dtype = next(self.generator.parameters()).dtype
+        conditions = condition if isinstance(condition, TensorDict) else _listed(condition)
+        require(len(conditions), "There is nothing to sample: give at least one condition.")
+        indices, batch = range(len(conditions)), batch or self.batch
+        spans = [slice(start, start + batch) for start in indices[::batch]]
+        return torch.cat([self.sample_batch(conditions[span], indices[span], seed) for span in spans])
 
-        def draw() -> Tensor:
-            return torch.stack([torch.randn(self.shape, generator=s) for s in streams]).to(self.device, dtype)
-
-        return self.codec.decode(self.sampler(_Field(self.generator, condition), draw(), draw))
+    @torch.no_grad()
+    def sample_batch(self, conditions: Conditions, indices: Sequence[int], seed: int) -> Tensor:
+        """The decoded samples with the given indices, all at once."""
+        condition = self.condition(conditions)
+        empty = None if self.sampling.guidance == 1 else self.condition(None).expand(len(condition))
+        velocities = GuidedField(self.generator, self.sampling, condition, empty)
+        draw = Noise(seed, indices, self.shape, like=next(self.generator.parameters()))
+        with _evaluating(self.generator), self.sampling.arithmetic(self.device):
+            x = self.sampling.sampler(velocities, self.sampling.noise_scale_for(self.shape) * draw(), draw)
+        return self.codec.decode(x)
 
     def condition(self, conditions: Conditions) -> TensorDict:
         """The networks' form of class numbers, class names or prompts."""
         if isinstance(conditions, TensorDict):
-            return conditions
-        values = conditions.tolist() if hasattr(conditions, "tolist") else conditions
-        values = [values] if values is None or isinstance(values, int | str) else list(values)
+            return conditions.to(self.device)
+        values = _listed(conditions)
         drop = torch.tensor([value is None for value in values], device=self.device)
         return self.conditioner(self.conditioner.parse(values), drop)
 
 
-@dataclass
-class _Field:
-    generator: Generator
-    condition: TensorDict
+def _listed(conditions: Any) -> list[Condition]:
+    values = conditions.tolist() if hasattr(conditions, "tolist") else conditions
+    return [values] if values is None or isinstance(values, int | str) else list(values)
 
-    @property
-    def interpolant(self) -> Interpolant:
-        return self.generator.interpolant
 
-    def __call__(self, x: Tensor, t: float, target: float | None = None) -> Tensor:
-        targets = [] if target is None else [x.new_full((len(x),), target)]
-        return self.generator(x, x.new_full((len(x),), t), self.condition, *targets)
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    """Dropout would make a sample depend on its batch."""
+    training = module.training
+    module.eval()
+    try:
+        yield
+    finally:
+        module.train(training)

@@ -1,41 +1,125 @@
 """Integrators that carry noise at t = 1 to data at t = 0."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
+import torch
 from torch import Tensor
 
 import cafm
+from cafm.contracts.flow import Interpolant
 from cafm.contracts.sampling import VelocityField
+from cafm.errors import require
+
+
+@dataclass
+class _Stepper:
+    steps: int = 50
+    shift: float = 1.0  # above 1, more of the steps are spent near the noise
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        require(self.steps >= 1, f"{name}.steps must be at least 1, not {self.steps}.")
+        require(0 < self.shift < math.inf, f"{name}.shift must be positive, not {self.shift}.")
+
+    def times(self, interpolant: Interpolant, steps: int, end: float = 0.0) -> list[float]:
+        """steps + 1 times from 1 down to `end`, or to where the interpolant stops."""
+        end = max(end, getattr(interpolant, "stop", 0.0))
+        even = (1 - i / steps for i in range(steps + 1))
+        return [end + (1 - end) * self.shift * u / (1 + (self.shift - 1) * u) for u in even]
 
 
 @cafm.register("sampler")
 @dataclass
-class Euler:
-    """Equal first-order steps."""
-
-    steps: int = 50
+class Euler(_Stepper):
+    """First-order steps."""
 
     def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor:
         x = noise
-        for t, later in pairwise(1 - i / self.steps for i in range(self.steps + 1)):
-            x = x + (later - t) * field(x, t)
+        for t, later in pairwise(self.times(field.interpolant, self.steps)):
+            x = x.add(field(x, t), alpha=later - t)
         return x
 
 
 @cafm.register("sampler")
 @dataclass
-class Heun:
-    """Equal second-order steps. The last is Euler's, so the field is never evaluated at t = 0."""
-
-    steps: int = 50
+class Heun(_Stepper):
+    """Second-order steps. The last is Euler's, so the field is never evaluated at t = 0."""
 
     def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor:
-        x = noise
-        for t, later in pairwise(1 - i / self.steps for i in range(self.steps + 1)):
+        x, times = noise, self.times(field.interpolant, self.steps)
+        for t, later in pairwise(times):
             slope = field(x, t)
-            if later > 0:
-                slope = (slope + field(x + (later - t) * slope, later)) / 2
-            x = x + (later - t) * slope
+            if later > times[-1]:
+                slope = slope.lerp(field(x.add(slope, alpha=later - t), later), 0.5)
+            x = x.add(slope, alpha=later - t)
         return x
+
+
+@cafm.register("sampler")
+@dataclass
+class EulerMaruyama(_Stepper):
+    """SiT's stochastic sampler, with one evaluation of the field for each step.
+
+    The diffusion coefficient is `strength` times the form `diffusion`. The last step, from `last_time` to 0,
+    adds no noise: it follows the SDE's drift ("mean") or the ODE ("euler"), or denoises ("tweedie").
+    """
+
+    steps: int = 250
+    diffusion: Literal["sigma", "constant", "linear", "sbdm", "decreasing", "increasing-decreasing"] = "sigma"
+    strength: float = 1.0
+    last_step: Literal["mean", "euler", "tweedie", "none"] = "mean"
+    last_time: float = 0.04
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.steps >= 2, f"EulerMaruyama.steps must be at least 2, not {self.steps}.")
+        require(self.strength >= 0, f"EulerMaruyama.strength must be 0 or more, not {self.strength}.")
+        require(0 < self.last_time < 1, f"EulerMaruyama.last_time must lie in (0, 1), not {self.last_time}.")
+
+    def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor:
+        path, x = field.interpolant, noise
+        times = self.times(path, self.steps - 1, 0.0 if self.last_step == "none" else self.last_time)
+        for t, later in pairwise(times):
+            h, g = t - later, self._coefficient(path, t)
+            x = _drifted(field, x, t, h, g).add(draw(), alpha=math.sqrt(2 * g * h))
+        t = times[-1]
+        if self.last_step == "tweedie":
+            alpha, sigma, _, _ = _at(path, t)
+            return (x + sigma**2 * _score(path, x, field(x, t), t)) / alpha
+        if self.last_step == "none":
+            return x
+        return _drifted(field, x, t, t, self._coefficient(path, t) if self.last_step == "mean" else 0.0)
+
+    def _coefficient(self, path: Interpolant, t: float) -> float:
+        alpha, sigma, d_alpha, d_sigma = _at(path, t)
+        if self.diffusion == "decreasing":
+            return (1 - self.strength * math.cos(math.pi * t)) ** 2 / 4
+        if self.diffusion == "sbdm":
+            require(alpha > 1e-6, 'The diffusion "sbdm" is infinite at t = 1 on this path. Use "sigma".')
+            return self.strength * (sigma * d_sigma - sigma**2 * d_alpha / alpha)
+        forms = {
+            "sigma": sigma,
+            "constant": 1,
+            "linear": t,
+            "increasing-decreasing": math.sin(math.pi * t) ** 2,
+        }
+        return self.strength * forms[self.diffusion]
+
+
+def _drifted(field: VelocityField, x: Tensor, t: float, h: float, g: float) -> Tensor:
+    velocity = field(x, t)
+    return x + h * (g * _score(field.interpolant, x, velocity, t) - velocity)
+
+
+def _score(path: Interpolant, x: Tensor, velocity: Tensor, t: float) -> Tensor:
+    """∇ log p_t(x), from the marginal velocity."""
+    alpha, sigma, d_alpha, d_sigma = _at(path, t)
+    return (d_alpha * x - alpha * velocity) / (sigma * (alpha * d_sigma - d_alpha * sigma))
+
+
+def _at(path: Interpolant, t: float) -> list[float]:
+    return [float(value) for value in path(torch.tensor(t, dtype=torch.float64))]

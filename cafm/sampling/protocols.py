@@ -1,0 +1,140 @@
+"""Every choice between a generator's weights and its 8-bit images, and the published sets of choices."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from cafm.contracts.data import Condition, Conditioner
+from cafm.contracts.sampling import Sampler
+from cafm.errors import require
+from cafm.randomness import derive_seed
+from cafm.registry import make, settings, spec_of
+
+Name = Literal["default", "sit", "jit"]
+LabelOrder = Literal["cycle", "sorted", "random"]
+Rounding = Literal["nearest", "half_up", "down"]
+Precision = Literal["float32", "tf32", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    sampler: str = "Heun"
+    steps: int = 50
+    interval: tuple[float, float] = (0.0, 1.0)
+    channels: int | None = None
+    labels: LabelOrder = "cycle"
+    rounding: Rounding = "nearest"
+    gpu_precision: Precision = "float32"
+
+
+_PROTOCOLS = {
+    "default": _Defaults(),
+    "sit": _Defaults(
+        "EulerMaruyama", 250, channels=3, labels="random", rounding="half_up", gpu_precision="tf32"
+    ),
+    "jit": _Defaults(interval=(0.0, 0.9), labels="sorted", gpu_precision="bfloat16"),
+}
+
+
+@settings
+class Sampling:
+    """A named protocol with any of its choices replaced. The default is 50 unguided Heun steps.
+
+    guidance: the scale w in v_u + w·(v_c − v_u); 1 is unguided.
+    interval: guidance acts where low < t < high. A high of 1 includes t = 1.
+    channels: how many leading channels are guided.
+    noise_scale: the deviation of the starting noise.
+    labels: the classes of a large job: in turn, in equal sorted runs, or independent uniform draws.
+    decoder: the autoencoder that decodes latents, in place of the codec's own.
+    rounding: how [−1, 1] becomes 8 bits.
+    gpu_precision: the network's arithmetic on a GPU. The state, and everything on a CPU, stays float32.
+    """
+
+    def __init__(
+        self,
+        protocol: Name = "default",
+        sampler: Sampler | None = None,
+        guidance: float = 1.0,
+        interval: tuple[float, float] | None = None,
+        channels: int | None = None,
+        noise_scale: float | None = None,
+        labels: LabelOrder | None = None,
+        decoder: str | None = None,
+        rounding: Rounding | None = None,
+        gpu_precision: Precision | None = None,
+    ) -> None:
+        defaults = _PROTOCOLS[protocol]
+        self.protocol = protocol
+        self.sampler: Sampler = sampler or make(defaults.sampler, steps=defaults.steps)
+        self.guidance = float(guidance)
+        self.interval = interval or defaults.interval
+        self.channels = defaults.channels if channels is None else channels
+        self.noise_scale = noise_scale
+        self.labels = labels or defaults.labels
+        self.decoder = decoder
+        self.rounding = rounding or defaults.rounding
+        self.gpu_precision = gpu_precision or defaults.gpu_precision
+        low, high = self.interval
+        require(0 <= self.guidance < torch.inf, f"The guidance scale must be 0 or more, not {guidance}.")
+        require(0 <= low < high <= 1, f"The guidance interval needs 0 ≤ low < high ≤ 1, not {low}, {high}.")
+        require(channels is None or channels > 0, f"Guide at least one channel, not {channels}.")
+        require(
+            noise_scale is None or noise_scale > 0, f"The noise scale must be positive, not {noise_scale}."
+        )
+
+    def replace(self, **changes: Any) -> "Sampling":
+        """A copy with other choices, for example `replace(guidance=1.3)`."""
+        return make("Sampling", **{**spec_of(self).arguments, **changes})
+
+    def guidance_at(self, t: float) -> float:
+        low, high = self.interval
+        t = round(t, 9)  # a grid point on the boundary must not fall inside by rounding
+        return self.guidance if low < t and (t < high or high == 1) else 1.0
+
+    def noise_scale_for(self, shape: tuple[int, ...]) -> float:
+        """JiT's noise grows with the image: 1 at 256 px, 2 at 512 px."""
+        return self.noise_scale or (max(1.0, shape[-1] / 256) if self.protocol == "jit" else 1.0)
+
+    def conditions(self, conditioner: Conditioner, count: int, seed: int) -> list[Condition]:
+        """What each of `count` samples shows, when the user has not said."""
+        classes = conditioner.classes
+        if not classes:
+            return conditioner.examples(count)
+        if self.labels == "random":
+            return [derive_seed(seed, "label", i) % classes for i in range(count)]
+        return [i * classes // count if self.labels == "sorted" else i % classes for i in range(count)]
+
+    def to_bytes(self, images: Tensor) -> Tensor:
+        return to_bytes(images, self.rounding)
+
+    @contextmanager
+    def arithmetic(self, device: torch.device) -> Iterator[None]:
+        if device.type != "cuda":
+            yield
+            return
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if self.gpu_precision == "tf32" else "highest")
+        try:
+            with torch.autocast("cuda", torch.bfloat16, enabled=self.gpu_precision == "bfloat16"):
+                yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+
+def named_protocol(name: str, shape: tuple[int, ...]) -> Sampling:
+    """The published protocol "sit" or "jit", unguided, for a model whose samples have the given shape."""
+    sampling: Sampling = make("Sampling", protocol=name)
+    return sampling.replace(noise_scale=sampling.noise_scale_for(shape))
+
+
+def to_bytes(images: Tensor, rounding: Rounding = "nearest") -> Tensor:
+    """[−1, 1] → uint8. Each rule keeps its authors' order of operations, which decides the ties."""
+    images = images.float().nan_to_num()
+    if rounding == "half_up":  # SiT
+        return (127.5 * images + 128).clamp(0, 255).to(torch.uint8)
+    levels = ((images + 1) / 2 * 255).clamp(0, 255)
+    return (levels.round() if rounding == "nearest" else levels).to(torch.uint8)  # JiT, AFM
