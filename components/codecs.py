@@ -1,11 +1,20 @@
 """The spaces in which a flow can live."""
 
+import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import cafm
+from cafm.errors import UsageError, import_extra, require
+
+SD_VAES = ("stabilityai/sd-vae-ft-mse", "stabilityai/sd-vae-ft-ema")
+PIXELS_AT_ONCE = {"cpu": 256 * 256, "cuda": 32 * 256 * 256}  # bounds the VAE's activations
 
 
 @cafm.register("codec")
@@ -22,11 +31,123 @@ class Pixels:
         return x
 
     def encode(self, compressed: Tensor) -> Tensor:
-        x = compressed.float()
-        if self.flip:
-            mirrored = torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5
-            x = torch.where(mirrored, x.flip(-1), x)
-        return x / 127.5 - 1 if compressed.dtype == torch.uint8 else x
+        x = _to_floats(compressed)
+        return _either(x, x.flip(-1)) if self.flip else x
 
     def decode(self, x: Tensor) -> Tensor:
         return x
+
+
+@cafm.register("codec")
+@dataclass
+class VAE:
+    """The latents of a diffusers AutoencoderKL: (posterior sample − shift) × scale. The defaults are SiT's.
+
+    `model` is a folder or a name on the Hugging Face Hub. Its weights load on first use.
+    """
+
+    model: str = SD_VAES[0]
+    subfolder: str | None = None
+    scale: float = 0.18215
+    shift: float = 0.0
+    flip: bool = True
+
+    def __post_init__(self) -> None:
+        require(self.scale > 0, f"VAE.scale must be positive, not {self.scale}.")
+
+    def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
+        channels, stride = self._geometry
+        require(
+            len(sample_shape) == 3 and not any(side % stride for side in sample_shape[1:]),
+            f"The VAE {self.model} needs images whose sides are multiples of {stride}, not {sample_shape}.",
+        )
+        return channels, sample_shape[1] // stride, sample_shape[2] // stride
+
+    def compress(self, x: Tensor) -> Tensor:
+        """(B, 2, 2, C, h, w): for the image and its mirror image, the unscaled mean and deviation."""
+        x = _to_floats(x)
+        return torch.stack([self._posterior(x), self._posterior(x.flip(-1))], dim=1)
+
+    def encode(self, compressed: Tensor) -> Tensor:
+        return self._draw(_either(*compressed.unbind(1)) if self.flip else compressed[:, 0])
+
+    def compress_and_encode(self, x: Tensor) -> Tensor:
+        """Equal to `encode(compress(x))`, random numbers included, with one pass through the encoder."""
+        return self._draw(self._posterior(Pixels(self.flip).encode(x)))
+
+    def decode(self, x: Tensor) -> Tensor:
+        pixels = x[0, 0].numel() * self._geometry[1] ** 2
+        return self._apply(lambda z: self._network.decode(z).sample, x / self.scale + self.shift, pixels)
+
+    def signature(self) -> dict[str, Any]:
+        """A folder is known by its weights, so that it may move but not change."""
+        folder = self._folder / (self.subfolder or "")
+        model = "/".join(filter(None, [self.model, self.subfolder]))
+        if folder.is_dir():
+            digest = hashlib.sha256()
+            for path in sorted(folder.glob("*.safetensors")):
+                with path.open("rb") as file:
+                    hashlib.file_digest(file, lambda: digest)
+            model = f"sha256:{digest.hexdigest()[:16]}"
+        return {"model": model, "scale": self.scale, "shift": self.shift}
+
+    def _posterior(self, x: Tensor) -> Tensor:
+        def moments(images: Tensor) -> Tensor:
+            posterior = self._network.encode(images).latent_dist
+            return torch.stack([posterior.mean, posterior.std], dim=1)
+
+        return self._apply(moments, x.expand(-1, self._network.config.in_channels, -1, -1), x[0, 0].numel())
+
+    def _draw(self, posterior: Tensor) -> Tensor:
+        mean, deviation = posterior.float().unbind(1)
+        return (mean + deviation * torch.randn(mean.shape, device=mean.device) - self.shift) * self.scale
+
+    def _apply(self, function: Callable[[Tensor], Tensor], x: Tensor, pixels_each: int) -> Tensor:
+        if self._network.device != x.device:
+            self._network.to(x.device)
+        at_once = max(1, PIXELS_AT_ONCE["cpu" if x.is_cpu else "cuda"] // pixels_each)
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            return torch.cat([function(part) for part in x.float().split(at_once)])
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.model).expanduser()
+
+    @cached_property
+    def _geometry(self) -> tuple[int, int]:
+        """The latent channels and the stride."""
+        if self.model in SD_VAES:
+            return 4, 8
+        config = self._fetch("load_config")
+        return config.get("latent_channels", 4), 2 ** (len(config["block_out_channels"]) - 1)
+
+    @cached_property
+    def _network(self) -> Any:
+        # Building the layers draws random numbers, which must not disturb the step that first needs them.
+        with torch.random.fork_rng([]), torch.inference_mode(False):
+            network, report = self._fetch(
+                "from_pretrained", use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
+            )
+        require(not report["missing_keys"], f"{self.model} does not hold the weights of an AutoencoderKL.")
+        return network.eval().requires_grad_(False)
+
+    def _fetch(self, method: str, **options: Any) -> Any:
+        autoencoder = import_extra("diffusers", "latents").AutoencoderKL
+        place = str(self._folder) if self._folder.is_dir() else self.model
+        try:
+            return getattr(autoencoder, method)(place, subfolder=self.subfolder, **options)
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"The VAE {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\nGive a name on "
+                "the Hugging Face Hub, or a folder with config.json and diffusion_pytorch_model.safetensors."
+            ) from error
+
+
+def _to_floats(x: Tensor) -> Tensor:
+    return x.float() / 127.5 - 1 if x.dtype == torch.uint8 else x.float()
+
+
+def _either(first: Tensor, second: Tensor) -> Tensor:
+    """For each sample, one of the two at random."""
+    chosen = torch.rand(len(first), device=first.device) < 0.5
+    return torch.where(chosen.view(-1, *[1] * (first.ndim - 1)), second, first)

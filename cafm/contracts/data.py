@@ -54,7 +54,11 @@ class Source(Protocol):
 
 @runtime_checkable
 class Codec(Protocol):
-    """Translates between samples and the space in which the flow lives."""
+    """Translates between samples and the space in which the flow lives.
+
+    Two methods are optional: `compress_and_encode(x)`, a shortcut for samples that are not stored compressed,
+    and `signature()`, the JSON values in which shards and a run must agree (by default, all arguments).
+    """
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of one encoded sample."""

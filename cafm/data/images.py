@@ -1,0 +1,83 @@
+"""Image files as people save them, turned into 8-bit arrays of one size."""
+
+import warnings
+from io import BytesIO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+MAX_PIXELS = 100_000_000
+# Named, because Pillow would otherwise hand PostScript in a file called .jpg to Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+EXTENSIONS = frozenset(
+    {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"}
+)
+
+
+class Unreadable(Exception):
+    """One sample cannot be decoded. Whoever catches this counts it."""
+
+
+def decode_image(data: bytes) -> Image.Image:
+    """An upright 8-bit image in mode L or RGB, with any transparency laid over white."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about odd metadata, which is not used
+            image = Image.open(BytesIO(data), formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            ImageOps.exif_transpose(image, in_place=True)
+            return to_8_bits(image)
+    except Image.DecompressionBombError:
+        raise Unreadable(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise Unreadable(f"it is not in a supported format ({', '.join(FORMATS)})") from None
+    except Exception as error:  # Pillow's decoders raise almost anything on damaged files
+        raise Unreadable(str(error) or type(error).__name__) from error
+
+
+def to_8_bits(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips at 255
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise Unreadable(f"its values lie outside 0 to {white}")
+        return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)
+
+
+def center_crop(image: Image.Image, size: int) -> Image.Image:
+    """The crop of ADM (Dhariwal and Nichol, 2021), on which SiT and JiT were trained."""
+    if image.size == (size, size):
+        return image
+    while min(image.size) >= 2 * size:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    scale = size / min(image.size)
+    width, height = round(image.width * scale), round(image.height * scale)
+    if width * height > MAX_PIXELS:
+        raise Unreadable(f"it is so narrow that scaling it would exceed {MAX_PIXELS:,} pixels")
+    left, top = (width - size) // 2, (height - size) // 2
+    return image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + size, top + size))
+
+
+def to_array(image: Image.Image, channels: int) -> np.ndarray:
+    """uint8 (channels, height, width), for 1 or 3 channels."""
+    mode = "L" if channels == 1 else "RGB"
+    pixels = np.asarray(image if image.mode == mode else image.convert(mode))
+    return pixels[None] if channels == 1 else pixels.transpose(2, 0, 1)
+
+
+def is_picture(array: np.ndarray) -> bool:
+    """Whether `from_array` understands this array."""
+    planes = array.ndim == 2 or (
+        array.ndim == 3 and (array.shape[0] in (1, 3) or array.shape[2] in (1, 3, 4))
+    )
+    return array.dtype == np.uint8 and planes and array.size > 0
+
+
+def from_array(array: np.ndarray) -> Image.Image:
+    """An image from uint8 (height, width), with any channels first or last."""
+    if array.ndim == 3 and array.shape[0] in (1, 3):
+        array = array.transpose(1, 2, 0)
+    return to_8_bits(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))

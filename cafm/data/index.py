@@ -1,0 +1,124 @@
+"""Random access to local shards through each sample's offsets."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from tqdm import tqdm
+
+from cafm.data.images import Unreadable
+from cafm.data.manifest import Shard
+from cafm.data.samples import label_of
+from cafm.data.tars import BLOCK, PAYLOADS, Record, read_records
+from cafm.errors import UsageError, require
+from cafm.files import replacing
+
+VERSION = 1
+START, END, LABEL = range(3)  # the columns of an index; a missing label is -1
+
+log = logging.getLogger(__name__)
+
+
+class Index:
+    """The samples of all shards, numbered in stored order. `contents` stands in for the files."""
+
+    def __init__(self, shards: Sequence[Shard], contents: Sequence[bytes] = ()) -> None:
+        self.shards, self.contents = shards, contents
+        tables = [scan(BytesIO(data), s.name) for s, data in zip(shards, contents, strict=False)]
+        tables = tables or _tables([Path(shard.name) for shard in shards])
+        self.counts = np.array([len(table) for table in tables])
+        self.firsts = np.cumsum(self.counts) - self.counts
+        self.table = np.concatenate(tables)
+        for shard, count in zip(shards, self.counts, strict=True):
+            check_count(shard, count)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, number: int) -> Record:
+        which = self.firsts.searchsorted(number, side="right") - 1
+        name = self.shards[which].name
+        start, end, _ = self.table[number].tolist()
+        data = self.contents[which][start:end] if self.contents else _read(name, start, end)
+        record = next(read_records(BytesIO(data + bytes(BLOCK)), name), None)
+        if record is None or record.end != end - start:
+            raise UsageError(f"The shard {name} changed after it was opened. Start again.")
+        return record
+
+    @property
+    def classes(self) -> int:
+        return int(self.table[:, LABEL].max(initial=-1)) + 1
+
+    @property
+    def bytes(self) -> int:
+        return int((self.table[:, END] - self.table[:, START]).sum())
+
+
+def scan(file: IO[bytes], name: str) -> np.ndarray:
+    records = read_records(file, name, skip_payloads=True)
+    rows = [(r.start, r.end, _label(r)) for r in records if not PAYLOADS.isdisjoint(r.members)]
+    return np.array(rows, dtype=np.int64).reshape(-1, 3)
+
+
+def check_count(shard: Shard, count: int) -> None:
+    require(
+        shard.count in (None, count),
+        f"The shard {shard.name} has {count} samples, but its manifest says {shard.count}. Copy it again.",
+    )
+
+
+def cache_file(shard: Path) -> Path:
+    """Outside the data's folder, which may be read-only. A changed shard gets another file."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cafm"
+    status = shard.stat()
+    identity = os.fsencode(f"{shard.resolve()} {status.st_size} {status.st_mtime_ns}")
+    folder = Path(os.environ.get("CAFM_CACHE") or home).expanduser() / f"index-v{VERSION}"
+    return folder / f"{hashlib.sha256(identity).hexdigest()[:32]}.npy"
+
+
+def table_of(shard: Path) -> np.ndarray:
+    cached = cache_file(shard)
+    with suppress(OSError, ValueError, EOFError):
+        return np.load(cached)
+    with shard.open("rb") as file:
+        table = scan(file, str(shard))
+    with suppress(OSError), replacing(cached) as partial:  # without a cache, each start scans again
+        np.save(partial, table)
+    return table
+
+
+def _tables(shards: list[Path]) -> list[np.ndarray]:
+    # Each rank starts elsewhere, and then finds the others' work in the cache.
+    first = len(shards) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
+    turn = shards[first:] + shards[:first]
+    quiet = not log.isEnabledFor(logging.INFO)
+    tables = {
+        s: table_of(s) for s in tqdm(turn, "indexing", unit="shard", delay=2, leave=False, disable=quiet)
+    }
+    return [tables[shard] for shard in shards]
+
+
+def _label(record: Record) -> int:
+    try:
+        label = label_of(record)
+    except Unreadable:  # counted when the sample is read
+        return -1
+    return -1 if label is None else label
+
+
+def _read(name: str, start: int, end: int) -> bytes:
+    try:
+        with open(name, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
+            file.seek(start)
+            return file.read(end - start)
+    except OSError as error:
+        raise UsageError(f"The shard {name} can no longer be read: {error.strerror}.") from error

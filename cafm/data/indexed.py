@@ -1,0 +1,85 @@
+"""Batches from indexed shards. Each is a pure function of the seed and the step."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset
+
+from cafm.contracts.data import Cursor
+from cafm.data.batches import Delivery, Feed, Tally, loader_options
+from cafm.data.images import Unreadable
+from cafm.data.index import Index
+from cafm.data.order import Order
+from cafm.data.samples import Decoder, Sample, collate
+from cafm.errors import UsageError
+from cafm.randomness import derive_seed
+
+MEMORY_BYTES = 256 << 20  # data sets up to this size, both stored and decoded, are decoded only once
+ATTEMPTS = 100
+
+
+def indexed_batches(index: Index, decoder: Decoder, cursor: Cursor, workers: int, tally: Tally) -> Feed:
+    steps = itertools.count(cursor.step)
+    decoded = len(index) * math.prod(decoder.shape) * np.dtype(decoder.dtype).itemsize
+    if max(decoded, index.bytes) <= MEMORY_BYTES:
+        return Feed(map(RememberedSteps(index, decoder, cursor).__getitem__, steps), tally)
+    loader = DataLoader(Steps(index, decoder, cursor), sampler=steps, **loader_options(workers))
+    return Feed(iter(loader), tally)
+
+
+class Steps(Dataset):
+    """This rank's batch for each step."""
+
+    def __init__(self, index: Index, decoder: Decoder, cursor: Cursor) -> None:
+        self.index, self.decoder, self.cursor = index, decoder, cursor
+        self.order = Order(index.counts, cursor.seed)
+
+    def __getitem__(self, step: int) -> Delivery:
+        batch, rank, ranks = self.cursor.batch, self.cursor.rank, self.cursor.ranks
+        first, last = batch * rank // ranks, batch * (rank + 1) // ranks
+        corrupt: list[tuple[str, str]] = []
+        try:
+            columns = self.gather(self.order.take(step * batch + first, last - first), corrupt)
+        except UsageError as error:
+            return Delivery({}, corrupt, error.message)
+        return Delivery.of(columns, corrupt)
+
+    def gather(self, numbers: np.ndarray, corrupt: list[tuple[str, str]]) -> dict[str, np.ndarray]:
+        return collate([self._sample(number, corrupt) for number in numbers.tolist()])
+
+    def _sample(self, number: int, corrupt: list[tuple[str, str]]) -> Sample:
+        for candidate in self._candidates(number):
+            record = self.index[candidate]
+            try:
+                return self.decoder(record)
+            except Unreadable as error:
+                corrupt.append((record.name, str(error)))
+        raise UsageError(f"{ATTEMPTS} samples in a row are corrupt; the last was {': '.join(corrupt[-1])}.")
+
+    def _candidates(self, number: int) -> Iterator[int]:
+        """The sample, then its stand-ins, which are the same on every rank and in every epoch."""
+        yield number
+        for attempt in range(1, ATTEMPTS):
+            yield derive_seed(self.cursor.seed, "instead", number, attempt) % len(self.index)
+
+
+class RememberedSteps(Steps):
+    """The same batches, decoding each sample only when it is first needed."""
+
+    def __init__(self, index: Index, decoder: Decoder, cursor: Cursor) -> None:
+        super().__init__(index, decoder, cursor)
+        self.missing = np.ones(len(index), dtype=bool)
+        self.columns: dict[str, np.ndarray] = {}
+
+    def gather(self, numbers: np.ndarray, corrupt: list[tuple[str, str]]) -> dict[str, np.ndarray]:
+        new = numbers[self.missing[numbers]]
+        if len(new):
+            new = np.unique(new)
+            for name, values in super().gather(new, corrupt).items():
+                if name not in self.columns:
+                    self.columns[name] = np.empty((len(self.index), *values.shape[1:]), values.dtype)
+                self.columns[name][new] = values
+            self.missing[new] = False
+        return {name: column.take(numbers, axis=0) for name, column in self.columns.items()}

@@ -1,0 +1,152 @@
+"""From a sample's bytes to an array, a label and a caption. Nothing is ever unpickled."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from io import BytesIO
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from PIL import Image
+
+from cafm.data import images
+from cafm.data.images import Unreadable
+from cafm.data.tars import PAYLOADS, Record
+from cafm.errors import UsageError
+
+LABEL_NAMES = ("label", "cls", "class", "class_id")
+TEXT_NAMES = ("caption", "text", "txt", "prompt")
+MAX_CLASSES = 1_000_000
+
+
+class Sample(NamedTuple):
+    x: np.ndarray
+    label: int | None
+    text: str | None
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Gives every sample of a data set the same form."""
+
+    shape: tuple[int, ...]  # as stored, so of the compressed sample where there is a codec
+    dtype: str = "uint8"
+    classes: int = 0  # 0 leaves labels out
+    captions: bool = False
+    crop: bool = False  # whether images of another size are cropped, or refused
+    to_grey: bool = False  # whether one channel may be made of a colour image
+
+    def __call__(self, record: Record) -> Sample:
+        label = label_of(record) if self.classes else None
+        if self.classes and label is None:
+            raise Unreadable("it has no label")
+        if label is not None and label >= self.classes:
+            raise UsageError(f"{record.name} has the label {label}. Set Shards.classes to more than that.")
+        text = (text_of(record) or "") if self.captions else None
+        return Sample(self._array(record), label, text)
+
+    def _array(self, record: Record) -> np.ndarray:
+        x = payload_of(record)
+        if self.dtype == "uint8" and len(self.shape) == 3:
+            if isinstance(x, np.ndarray) and x.shape != self.shape and images.is_picture(x):
+                x = images.from_array(x)
+            if isinstance(x, Image.Image):
+                return self._pixels(x, record)
+        if not isinstance(x, np.ndarray) or x.shape != self.shape or x.dtype != self.dtype:
+            raise Unreadable(f"it is not a {self.dtype} array of shape {self.shape}, as the others are")
+        if x.dtype.kind == "f" and not np.isfinite(x).all():
+            raise Unreadable("it holds values that are not finite")
+        return x
+
+    def _pixels(self, image: Image.Image, record: Record) -> np.ndarray:
+        channels, height, width = self.shape
+        if channels == 1 and image.mode != "L" and not self.to_grey:
+            raise UsageError(f"{record.name} is in colour, unlike the first images. Set Shards.channels=3.")
+        if image.size != (width, height):
+            if not self.crop:
+                raise UsageError(
+                    f"{record.name} has {image.width}×{image.height} pixels, the first {width}×{height}. "
+                    "Crop them all to one size with --set Shards.size=N, or with `cafm pack`."
+                )
+            image = images.center_crop(image, height)
+        return images.to_array(image, channels)
+
+
+def collate(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
+    first = samples[0]
+    x = np.empty((len(samples), *first.x.shape), first.x.dtype)
+    for row, sample in enumerate(samples):
+        x[row] = sample.x
+    columns: dict[str, np.ndarray] = {"x": x}
+    if first.label is not None:
+        columns["label"] = np.array([sample.label for sample in samples], dtype=np.int64)
+    if first.text is not None:
+        columns["text"] = np.array([sample.text for sample in samples], dtype=object)
+    return columns
+
+
+def payload_of(record: Record) -> Image.Image | np.ndarray:
+    """The sample's first image, or else its array."""
+    found = sorted((name for name in record.members if name in PAYLOADS), key="npy".__eq__)
+    if not found:
+        raise Unreadable("it has no image")
+    data = record.members[found[0]]
+    return _read_array(data) if found[0] == "npy" else images.decode_image(data)
+
+
+def label_of(record: Record) -> int | None:
+    value = record.members["cls"] if "cls" in record.members else _from_json(record, LABEL_NAMES)
+    if not isinstance(value, int | bytes):
+        return None
+    try:
+        if 0 <= int(value) < MAX_CLASSES:
+            return int(value)
+    except ValueError:
+        pass
+    raise Unreadable(f"its label {str(value)[:40]} is no whole number from 0 to {MAX_CLASSES - 1:,}")
+
+
+def text_of(record: Record) -> str | None:
+    if "txt" not in record.members:
+        text = _from_json(record, TEXT_NAMES)
+        return text if isinstance(text, str) else None
+    try:
+        return record.members["txt"].decode("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise Unreadable("its caption is not UTF-8 text") from None
+
+
+def array_bytes(array: np.ndarray) -> bytes:
+    file = BytesIO()
+    np.save(file, np.ascontiguousarray(array), allow_pickle=False)
+    return file.getvalue()
+
+
+def _from_json(record: Record, names: Sequence[str]) -> Any:
+    try:
+        values = json.loads(record.members["json"]) if "json" in record.members else None
+    except (ValueError, RecursionError):
+        raise Unreadable("its .json file is not valid JSON") from None
+    return (
+        next((values[name] for name in names if name in values), None) if isinstance(values, dict) else None
+    )
+
+
+def _read_array(data: bytes) -> np.ndarray:
+    """As `np.load`, but without a copy and without parsing the same header for every sample."""
+    start = data.find(b"\n", 10) + 1
+    try:
+        shape, fortran, dtype = _array_header(data[:start])
+        if dtype.kind != "f" and dtype != np.uint8:
+            raise ValueError(f"it holds {dtype}, not uint8 or floats")
+        return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
+    except Exception as error:  # a damaged header also fails in Python's tokenizer
+        raise Unreadable(f"its array is unusable: {error}") from error
+
+
+@lru_cache(64)
+def _array_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    file = BytesIO(header)
+    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)

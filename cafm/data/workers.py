@@ -1,0 +1,31 @@
+"""Worker processes that leave stopping to their parent, and never outlive it."""
+
+import multiprocessing
+import os
+import signal
+import threading
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+def follow_parent(_worker: int = 0) -> None:
+    """Call first in a worker. Ctrl-C and schedulers signal every process, but the parent must save first."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_workers() -> int:
+    """This rank's share of the cores, less one for the training itself."""
+    share = available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(8, share - 1))
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)
