@@ -24,6 +24,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def cache_folder() -> Path:
+    """For what can be computed again."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cafm"
+    return Path(os.environ.get("CAFM_CACHE") or home).expanduser()
+
+
 def flush_to_disk(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())

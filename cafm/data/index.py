@@ -17,7 +17,7 @@ from cafm.data.manifest import Shard
 from cafm.data.samples import label_of
 from cafm.data.tars import BLOCK, PAYLOADS, Record, read_records
 from cafm.errors import UsageError, require
-from cafm.files import replacing
+from cafm.files import cache_folder, replacing
 
 VERSION = 1
 START, END, LABEL = range(3)  # the columns of an index; a missing label is -1
@@ -78,10 +78,9 @@ def check_count(shard: Shard, count: int) -> None:
 
 def cache_file(shard: Path) -> Path:
     """Outside the data's folder, which may be read-only. A changed shard gets another file."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cafm"
     status = shard.stat()
     identity = os.fsencode(f"{shard.resolve()} {status.st_size} {status.st_mtime_ns}")
-    folder = Path(os.environ.get("CAFM_CACHE") or home).expanduser() / f"index-v{VERSION}"
+    folder = cache_folder() / f"index-v{VERSION}"
     return folder / f"{hashlib.sha256(identity).hexdigest()[:32]}.npy"
 
 
