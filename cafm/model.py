@@ -17,6 +17,7 @@ from cafm.registry import make
 from cafm.sampling import Sampling
 from cafm.sampling.field import GuidedField
 from cafm.sampling.noise import Noise
+from cafm.sampling.protocols import arithmetic, written
 
 Conditions = Condition | Sequence[Condition] | Tensor | TensorDict
 
@@ -40,6 +41,16 @@ class Model:
         """How many samples are drawn at once unless the caller says: more of small ones."""
         return min(max(2**18 // math.prod(self.shape), 16), 1024)
 
+    @property
+    def decoder(self) -> Codec:
+        return self.sampling.decoding(self.codec)
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        """Of one decoded sample."""
+        with torch.no_grad():
+            return tuple(self.decoder.decode(torch.zeros(1, *self.shape, device=self.device)).shape[1:])
+
     def to(self, device: torch.device | str) -> "Model":
         self.generator.to(device)
         return self
@@ -47,6 +58,22 @@ class Model:
     def with_sampling(self, **changes: Any) -> "Model":
         """The same weights under other choices, for example `with_sampling(guidance=1.3)`."""
         return replace(self, sampling=self.sampling.replace(**changes))
+
+    def protocol(self) -> dict[str, Any]:
+        """Every choice that shapes the samples here, as JSON values, to be stored beside them."""
+        sampling = self.sampling
+        return {
+            "protocol": sampling.protocol,
+            "sampler": written(sampling.sampler),
+            "guidance": sampling.guidance,
+            "interval": [float(end) for end in sampling.interval],
+            "channels": sampling.channels,
+            "noise_scale": float(sampling.noise_scale_for(self.shape)),
+            "labels": sampling.labels,
+            "decoder": getattr(self.decoder, "model", None),
+            "rounding": sampling.rounding,
+            "precision": sampling.gpu_precision if self.device.type == "cuda" else "float32",
+        }
 
     def velocity(self, x: Tensor, t: Tensor | float, condition: Conditions = None) -> Tensor:
         """Unguided dx/dt at x (B, ...). `t` and `condition` are one value for all samples, or one each."""
@@ -68,9 +95,9 @@ class Model:
         empty = None if self.sampling.guidance == 1 else self.condition(None).expand(len(condition))
         velocities = GuidedField(self.generator, self.sampling, condition, empty)
         draw = Noise(seed, indices, self.shape, like=next(self.generator.parameters()))
-        with _evaluating(self.generator), self.sampling.arithmetic(self.device):
+        with _evaluating(self.generator), arithmetic(self.device, self.sampling.gpu_precision):
             x = self.sampling.sampler(velocities, self.sampling.noise_scale_for(self.shape) * draw(), draw)
-        return self.codec.decode(x)
+        return self.decoder.decode(x)
 
     def condition(self, conditions: Conditions) -> TensorDict:
         """The networks' form of class numbers, class names or prompts."""

@@ -1,23 +1,25 @@
 """Every choice between a generator's weights and its 8-bit images, and the published sets of choices."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from cafm.contracts.data import Condition, Conditioner
+from cafm.contracts.data import Codec, Condition, Conditioner
 from cafm.contracts.sampling import Sampler
 from cafm.errors import require
 from cafm.randomness import derive_seed
-from cafm.registry import make, settings, spec_of
+from cafm.registry import make, rebuild, settings, spec_of
 
 Name = Literal["default", "sit", "jit"]
 LabelOrder = Literal["cycle", "sorted", "random"]
 Rounding = Literal["nearest", "half_up", "down"]
-Precision = Literal["float32", "tf32", "bfloat16"]
+Precision = Literal["float32", "tf32", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,21 @@ class _Defaults:
     labels: LabelOrder = "cycle"
     rounding: Rounding = "nearest"
     gpu_precision: Precision = "float32"
+    decoders: tuple[tuple[str, str], ...] = ()  # a codec's autoencoder, and the one that decodes for it
 
 
 _PROTOCOLS = {
     "default": _Defaults(),
     "sit": _Defaults(
-        "EulerMaruyama", 250, channels=3, labels="random", rounding="half_up", gpu_precision="tf32"
+        "EulerMaruyama",
+        250,
+        channels=3,
+        labels="random",
+        rounding="half_up",
+        gpu_precision="tf32",
+        decoders=(("stabilityai/sd-vae-ft-mse", "stabilityai/sd-vae-ft-ema"),),  # they share their encoder
     ),
-    "jit": _Defaults(interval=(0.0, 0.9), labels="sorted", gpu_precision="bfloat16"),
+    "jit": _Defaults(interval=(0.0, 0.9), labels="sorted", gpu_precision="bf16"),
 }
 
 
@@ -99,6 +108,13 @@ class Sampling:
         """JiT's noise grows with the image: 1 at 256 px, 2 at 512 px."""
         return self.noise_scale or (max(1.0, shape[-1] / 256) if self.protocol == "jit" else 1.0)
 
+    def decoding(self, codec: Codec) -> Codec:
+        """The codec with this protocol's decoder. The protocol itself never replaces a user's own VAE."""
+        own = getattr(codec, "model", None)
+        wanted = self.decoder or dict(_PROTOCOLS[self.protocol].decoders).get(own or "", own)
+        require(own or not wanted, f"This model has no autoencoder, so it cannot use the decoder {wanted}.")
+        return codec if wanted == own else _with_decoder(json.dumps(spec_of(codec).to_json()), wanted)
+
     def conditions(self, conditioner: Conditioner, count: int, seed: int) -> list[Condition]:
         """What each of `count` samples shows, when the user has not said."""
         classes = conditioner.classes
@@ -111,18 +127,28 @@ class Sampling:
     def to_bytes(self, images: Tensor) -> Tensor:
         return to_bytes(images, self.rounding)
 
-    @contextmanager
-    def arithmetic(self, device: torch.device) -> Iterator[None]:
-        if device.type != "cuda":
+
+@contextmanager
+def arithmetic(device: torch.device, precision: Precision = "float32") -> Iterator[None]:
+    """Compute in the given precision on a GPU, whatever training has set, and in float32 elsewhere."""
+    if device.type != "cuda":
+        with torch.autocast("cpu", enabled=False):
             yield
-            return
-        before = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high" if self.gpu_precision == "tf32" else "highest")
-        try:
-            with torch.autocast("cuda", torch.bfloat16, enabled=self.gpu_precision == "bfloat16"):
-                yield
-        finally:
-            torch.set_float32_matmul_precision(before)
+        return
+    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+    torch.backends.cudnn.allow_tf32 = precision != "float32"
+    try:
+        with torch.autocast("cuda", torch.bfloat16, enabled=precision == "bf16"):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(before[0])
+        torch.backends.cudnn.allow_tf32 = before[1]
+
+
+@lru_cache(1)  # previews and sweeps would otherwise load its weights again and again
+def _with_decoder(codec: str, decoder: str) -> Codec:
+    return rebuild(json.loads(codec), model=decoder, subfolder=None)
 
 
 def named_protocol(name: str, shape: tuple[int, ...]) -> Sampling:
@@ -138,3 +164,14 @@ def to_bytes(images: Tensor, rounding: Rounding = "nearest") -> Tensor:
         return (127.5 * images + 128).clamp(0, 255).to(torch.uint8)
     levels = ((images + 1) / 2 * 255).clamp(0, 255)
     return (levels.round() if rounding == "nearest" else levels).to(torch.uint8)  # JiT, AFM
+
+
+def written(component: Any) -> str:
+    """A component with all its arguments, as in `Heun(steps=50, shift=1)`."""
+    if not hasattr(component, "_spec"):
+        return repr(component) if is_dataclass(component) else type(component).__name__
+    spec = spec_of(component)
+    values = (
+        written(v) if hasattr(v, "_spec") else repr(v).removesuffix(".0") for v in spec.arguments.values()
+    )
+    return f"{spec.name}({', '.join(map('='.join, zip(spec.arguments, values, strict=True)))})"

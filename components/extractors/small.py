@@ -1,0 +1,120 @@
+"""Extractors that need no download."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import cafm
+from cafm.errors import require
+from cafm.evaluation import cache
+from cafm.evaluation.samples import Samples
+from cafm.randomness import seeded
+from cafm.sampling.protocols import arithmetic
+
+CPU = torch.device("cpu")
+
+
+@cafm.register("extractor")
+class Identity:
+    """The samples themselves, for vectors and tiny images. Images are mapped to [−1, 1]."""
+
+    digest = cache.digest("Identity")
+    metrics = ("Frechet", "PrecisionRecall")
+
+    def __call__(self, samples: Tensor) -> dict[str, Tensor]:
+        return {"vectors": _floats(samples).flatten(1)}
+
+
+@cafm.register("extractor")
+@dataclass
+class Classifier:
+    """The last hidden layer of a small network, trained on up to `examples` of the labelled reference.
+
+    Training takes seconds, always gives the same weights on one machine, and is cached by the data's content.
+    Images are first reduced to at most `size` pixels a side.
+    """
+
+    features: int = 64
+    steps: int = 600
+    examples: int = 50_000
+    size: int = 32
+    metrics = ("Frechet", "UnitFrechet", "Accuracy", "PrecisionRecall")
+
+    def __post_init__(self) -> None:
+        least = min(self.features, self.steps, self.examples, self.size)
+        require(least >= 1, "Classifier's features, steps, examples and size must be at least 1.")
+
+    def fit(self, reference: Samples) -> None:
+        x, labels = reference.subset(self.examples, self._reduced)
+        if labels is None:
+            raise cafm.UsageError(
+                f"Classifier learns from the reference's labels, but {reference.name} has none. "
+                "Use labelled data, or the extractor Identity, Inception or DINOv2."
+            )
+        key = cache.digest("Classifier", self.features, self.steps, x, labels)
+        with seeded(CPU, "classifier"):
+            self.network = self._network(x, int(labels.max()) + 1)
+            if stored := cache.recall(key):
+                self.network.load_state_dict(stored)
+            else:
+                self._train(x, labels)
+                cache.remember(key, self.network.state_dict())
+        self.digest = cache.digest(self.size, *self.network.state_dict().values())
+
+    def __call__(self, samples: Tensor) -> dict[str, Tensor]:
+        require(hasattr(self, "network"), "Classifier has not been fitted. Use it through an Evaluation.")
+        body, head = self.network.to(samples.device)
+        vectors = body(self._reduced(samples))
+        logits = head(vectors)
+        return {"vectors": vectors, "logits": logits, "predictions": logits.argmax(1)}
+
+    def _reduced(self, samples: Tensor) -> Tensor:
+        x = _floats(samples)
+        if x.ndim != 4:
+            return x.flatten(1)
+        if max(x.shape[2:]) > self.size:
+            x = functional.adaptive_avg_pool2d(x, (min(x.shape[2], self.size), min(x.shape[3], self.size)))
+        return x.to(memory_format=torch.channels_last)
+
+    def _network(self, x: Tensor, classes: int) -> nn.Sequential:
+        if x.ndim == 4:
+            body = nn.Sequential(*_block(x.shape[1], 16), *_block(16, 32), nn.Flatten())
+        else:
+            body = nn.Sequential(nn.Linear(x.shape[1], 128), nn.ReLU())
+        body += nn.Sequential(nn.Linear(body(x[:1]).shape[1], self.features), nn.ReLU())
+        return nn.Sequential(body, nn.Linear(self.features, classes))
+
+    @torch.enable_grad()
+    def _train(self, x: Tensor, labels: Tensor) -> None:
+        optimizer = torch.optim.Adam(self.network.parameters(), fused=True)
+        with _one_thread(), arithmetic(CPU):
+            for step in range(self.steps):
+                optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / self.steps)
+                chosen = torch.randint(len(x), (64,))
+                functional.cross_entropy(self.network(x[chosen]), labels[chosen]).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def _block(channels: int, width: int) -> list[nn.Module]:
+    convolution = nn.Conv2d(channels, width, 3, padding=1).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return [convolution, nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+
+
+def _floats(samples: Tensor) -> Tensor:
+    return samples / 127.5 - 1 if samples.dtype == torch.uint8 else samples.float()
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Sums split among threads round differently, and the weights would depend on the number of cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
