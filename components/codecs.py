@@ -138,8 +138,8 @@ class VAE:
             return getattr(autoencoder, method)(place, subfolder=self.subfolder, **options)
         except (OSError, ValueError) as error:
             raise UsageError(
-                f"The VAE {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\nGive a name on "
-                "the Hugging Face Hub, or a folder with config.json and diffusion_pytorch_model.safetensors."
+                f"The VAE {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\nGive a name "
+                "on the Hugging Face Hub, or a folder with config.json and diffusion_pytorch_model.safetensors."
             ) from error
 
 
