@@ -14,6 +14,18 @@ class UsageError(Exception):
         self.message = message  # gin appends its own call stack to str(error)
 
 
+class Diverged(UsageError):
+    """A run whose losses or gradients have stopped being finite."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run that has saved its state and stopped on a signal."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence offering the known name nearest to `name`, with a leading space, or nothing."""
     spellings = {option.lower(): option for option in known}

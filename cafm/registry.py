@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
+from pathlib import Path
 from pkgutil import walk_packages
 from typing import Any, TypeVar, get_type_hints
 
@@ -151,17 +152,22 @@ def rebuild(stored: Any, **changes: Any) -> Any:
         return [rebuild(item) for item in stored]
     if not (isinstance(stored, dict) and "component" in stored):
         return stored
+    arguments = {name: rebuild(value) for name, value in stored["arguments"].items()}
+    return find_stored(stored).build(**{**arguments, **changes})
+
+
+def find_stored(stored: Mapping[str, Any]) -> Component:
     require(
         stored["component"] in components(),
-        f"The component {stored['component']} is not registered. Import {stored['module']} first.",
+        f"The component {stored['component']} is not registered. Import {stored['module']} first "
+        f"(on the command line: --import {stored['module']}).",
     )
-    arguments = {name: rebuild(value) for name, value in stored["arguments"].items()}
-    return make(stored["component"], **{**arguments, **changes})
+    return find(stored["component"])
 
 
 def _add(component: Component) -> None:
     earlier = _COMPONENTS.get(component.name)
-    if earlier and earlier.cls.__module__ != component.cls.__module__:
+    if earlier and _source(earlier.cls) != _source(component.cls):
         raise UsageError(
             f"{component.cls.__module__} registers {component.name}, but so does {earlier.cls.__module__}. "
             "Rename the class, or pass register(KIND, name=...)."
@@ -178,11 +184,18 @@ def _add(component: Component) -> None:
         gin.register(component.name, module="cafm")(factory)
 
 
+def _source(cls: type) -> Path:
+    """One file may be imported under two names, and a notebook's module has no file."""
+    return Path(getattr(inspect.getmodule(cls), "__file__", cls.__module__)).resolve()
+
+
 @cache
 def _import_builtins() -> None:
     package = import_module("cafm.components")
     for module in walk_packages(package.__path__, f"{package.__name__}."):
         import_module(module.name)
+    for machinery in ("cafm.training.settings", "cafm.studies.settings"):
+        import_module(machinery)
 
 
 def _methods(contract: type) -> list[str]:

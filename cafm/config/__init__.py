@@ -1,0 +1,1 @@
+"""Gin files as values: read, overridden, checked and compared before gin sees them."""

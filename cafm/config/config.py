@@ -1,0 +1,167 @@
+"""A set of bindings, and its application to gin."""
+
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from cafm.config.syntax import (
+    REQUIRED,
+    Binding,
+    Import,
+    Key,
+    Macro,
+    Reference,
+    find_file,
+    links,
+    read_file,
+    read_override,
+    transform,
+)
+from cafm.errors import UsageError, require, suggest
+from cafm.registry import components
+
+
+@dataclass
+class Config:
+    bindings: dict[Key, Binding] = field(default_factory=dict)  # in the order in which they were last set
+    imports: dict[str, Import] = field(default_factory=dict)
+    replaced: list[tuple[Binding, Binding]] = field(default_factory=list)  # (old, new)
+
+    @classmethod
+    def load(cls, files: Iterable[str | Path], overrides: Iterable[str] = ()) -> "Config":
+        config = cls()
+        for file in files:
+            config.update(read_file(find_file(file)))
+        config.update(map(read_override, overrides))
+        return config
+
+    def copy(self) -> "Config":
+        return Config(dict(self.bindings), dict(self.imports), list(self.replaced))
+
+    def update(self, statements: Iterable[Binding | Import]) -> None:
+        for statement in statements:
+            if isinstance(statement, Import):
+                self.imports.setdefault(statement.module, statement)
+                continue
+            if old := self.bindings.pop(statement.key, None):
+                self.replaced.append((old, statement))
+            self.bindings[statement.key] = statement
+
+    @property
+    def macros(self) -> dict[str, Binding]:
+        return {str(key): binding for key, binding in self.bindings.items() if not key.parameter}
+
+    def resolve(self, binding: Binding, keep: Sequence[str] = ()) -> Any:
+        """The value with its macros replaced. Gin's own macros would lose the scope of the place of use."""
+        macros = self.macros
+
+        def expand(current: Binding, path: tuple[str, ...]) -> Any:
+            def replace(leaf: Any) -> Any:
+                if not isinstance(leaf, Macro) or leaf.name in keep:
+                    return leaf
+                if leaf == REQUIRED:
+                    return None
+                hint = suggest(leaf.name, macros)
+                require(leaf.name in macros, f"{current.origin}: {leaf} is not set.{hint}")
+                require(leaf.name not in path, f"{current.origin}: {leaf} is defined by itself.")
+                return expand(macros[leaf.name], (*path, leaf.name))
+
+            return transform(current.value, replace)
+
+        return expand(binding, ())
+
+    @property
+    def missing(self) -> list[Binding]:
+        """Bindings still set to %gin.REQUIRED."""
+        return [binding for binding in self.bindings.values() if binding.value == REQUIRED]
+
+    def require_complete(self) -> None:
+        """Stop for missing values, with the comment above each as the explanation."""
+        if missing := self.missing:
+            entries = (textwrap.fill(f"--set {b.key}=...  {b.comment}", 100, **_HANGING) for b in missing)
+            names = " and ".join(str(binding.key) for binding in missing)
+            file = missing[0].origin.rpartition(":")[0]
+            raise UsageError(f"{file} needs {names}:\n" + "\n".join(entries))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Make these the bindings that gin injects. Missing values become None."""
+        for statement in self.imports.values():
+            _import(statement)
+        gin.clear_config()
+        try:
+            for binding in self.bindings.values():
+                self._bind(binding)
+            yield
+        finally:
+            gin.clear_config()
+
+    def adopt(self, name: str, arguments: Mapping[str, Any], scope: str, origin: str) -> None:
+        """While applied: take over a stored component's arguments, which outrank only included files."""
+        for parameter, value in arguments.items():
+            plain, scoped = Key("", name, parameter), Key(scope, name, parameter)
+            for key in [plain, scoped] if scoped in self.bindings else [plain]:
+                asked = self.bindings.get(key)
+                if asked and not asked.included and (wanted := self.resolve(asked)) not in (None, value):
+                    raise UsageError(
+                        f"{asked.origin}: {key} is {wanted!r}, but the weights in {origin} need {value!r}. "
+                        "Leave it out, or start from other weights."
+                    )
+                if not asked or self.resolve(asked) != value:
+                    self.update([Binding(key, value, origin, included=True)])
+                    self._bind(self.bindings[key])
+
+    def text(self) -> str:
+        """One gin file without includes: imports, macros, then a paragraph for each component."""
+        paragraphs: dict[str, list[str]] = {"": [f"import {module}" for module in self.imports]}
+        for key in sorted(self.bindings, key=lambda key: (bool(key.parameter), key.name, key)):
+            heading = key.name if key.parameter else "%"
+            paragraphs.setdefault(heading, []).append(f"{key} = {self.bindings[key].value!r}")
+        return "\n\n".join("\n".join(lines) for lines in paragraphs.values() if lines) + "\n"
+
+    def _bind(self, binding: Binding) -> None:
+        key, origin = binding.key, binding.origin
+        names = [link.name for link in links(binding.value) if isinstance(link, Reference)]
+        for name in [key.name] * bool(key.parameter) + names:
+            _require_known(name, origin)
+        if not key.parameter:
+            return
+        component = components().get(key.name)
+        if component and key.parameter not in component.parameters:
+            raise UsageError(f"{origin}: {component.no_such_parameter(key.parameter)}")
+        try:
+            gin.parse_config(f"{key} = {self.resolve(binding)!r}")
+        except ValueError as error:  # a parameter that a user's own gin.configurable lacks
+            raise UsageError(f"{origin}: {str(error).splitlines()[0]}") from None
+
+
+_HANGING: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "      ", "break_on_hyphens": False}
+
+
+def _require_known(name: str, origin: str) -> None:
+    known = components()
+    try:
+        gin.get_configurable(name)
+    except ValueError:
+        hint = suggest(name, known) or " For one of your own, add an `import` line to the gin file."
+        raise UsageError(f"{origin}: there is no component named {name}.{hint}") from None
+
+
+def _import(statement: Import) -> None:
+    for folder in (statement.folder.resolve(), Path.cwd()):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    try:
+        import_module(statement.module)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{statement.origin}: cannot import {error.name}. Install it, or put it beside the gin file "
+            "or in the working directory."
+        ) from None

@@ -1,0 +1,170 @@
+"""Reads gin text into bindings that remember where they were written."""
+
+import tokenize
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gin import config_parser
+
+from cafm.errors import UsageError, require, suggest
+
+SHIPPED = (Path(__file__).parents[1] / "configs").resolve()
+
+
+class Key(NamedTuple):
+    """`scope/name.parameter`; a macro has no parameter."""
+
+    scope: str
+    name: str
+    parameter: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.scope}/" * bool(self.scope) + self.name + f".{self.parameter}" * bool(self.parameter)
+
+
+@dataclass(frozen=True)
+class Macro:
+    name: str
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+
+@dataclass(frozen=True)
+class Reference:
+    scope: str
+    name: str
+    called: bool
+
+    def __repr__(self) -> str:
+        return f"@{Key(self.scope, self.name)}{'()' * self.called}"
+
+
+REQUIRED = Macro("gin.REQUIRED")
+
+
+@dataclass(frozen=True)
+class Binding:
+    key: Key
+    value: Any
+    origin: str  # for messages: "file:line" or "--set …"
+    folder: Path = Path()  # what a file name in the value is relative to
+    comment: str = ""  # the comment lines just above it
+    included: bool = False  # an included file may set more than one run uses
+
+    @property
+    def from_command_line(self) -> bool:
+        return self.origin.startswith("--set")
+
+
+@dataclass(frozen=True)
+class Import:
+    module: str
+    origin: str
+    folder: Path
+
+
+def find_file(name: str | Path, folder: Path = Path(), origin: str = "--gin") -> Path:
+    """A gin file relative to `folder`, or else one of those that ship with cafm."""
+    path = Path(name).expanduser()
+    shipped = Path(*path.parts[1:]) if path.parts[:1] == ("gin",) else path
+    for candidate in (folder / path, SHIPPED / shipped):
+        if candidate.is_file():
+            return candidate
+    known = [f"gin/{file.relative_to(SHIPPED).as_posix()}" for file in SHIPPED.rglob("*.gin")]
+    known += [str(path.with_name(file.name)) for file in (folder / path).parent.glob("*.gin")]
+    raise UsageError(f"{origin}: there is no gin file {folder / path}.{suggest(str(name), known)}")
+
+
+def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Binding | Import]:
+    """The statements of a file, with those of its includes in place."""
+    require(path.resolve() not in including, f"{path} includes itself, directly or through other files.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    lines = text.split("\n")
+    for statement in _statements(text, str(path)):
+        line = statement.location.line_num
+        origin = f"{path}:{line}"
+        if isinstance(statement, config_parser.IncludeStatement):
+            included = find_file(statement.filename, path.parent, origin)
+            yield from read_file(included, (*including, path.resolve()))
+        elif isinstance(statement, config_parser.ImportStatement):
+            yield Import(statement.module, origin, path.parent)
+        elif isinstance(statement, config_parser.BindingStatement):
+            above = takewhile(lambda text: text.startswith("#"), reversed(lines[: line - 1]))
+            comment = " ".join(text.lstrip("# ") for text in reversed(list(above)))
+            yield Binding(_key(statement), statement.value, origin, path.parent, comment, bool(including))
+
+
+def read_bindings(text: str, origin: str) -> list[Binding]:
+    statements = _statements(text, origin)
+    return [Binding(_key(s), s.value, origin) for s in statements if hasattr(s, "value")]
+
+
+def read_key(name: str, origin: str) -> Key:
+    try:
+        (binding,) = read_bindings(f"{name} = 0", origin)
+    except (UsageError, ValueError):
+        raise UsageError(f"{origin}: {name!r} is neither a MACRO nor a Component.parameter.") from None
+    return binding.key
+
+
+def read_override(text: str) -> Binding:
+    """`NAME=VALUE` from the command line, where text such as a path needs no quotes."""
+    origin = f"--set {text}"
+    name, equals, value = (part.strip() for part in text.partition("="))
+    require(equals and value, f"{origin}: write it as NAME=VALUE.")
+    key = read_key(name, origin)
+    structured = value[0] in "@%[('\""
+    try:
+        (binding,) = read_bindings(f"{key} = {value}", origin)
+    except (UsageError, ValueError):
+        if structured:
+            raise
+        return Binding(key, value, origin)
+    return binding if structured or "#" not in value else Binding(key, value, origin)
+
+
+def transform(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value` with `change` applied to everything inside its lists, tuples and dictionaries."""
+    if isinstance(value, list | tuple):
+        return type(value)(transform(item, change) for item in value)
+    if isinstance(value, dict):
+        return {name: transform(item, change) for name, item in value.items()}
+    return change(value)
+
+
+def links(value: Any) -> list[Macro | Reference]:
+    leaves: list[Any] = []
+    transform(value, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, Macro | Reference)]
+
+
+class _Placeholders(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_name: str, evaluate: bool) -> Reference:
+        scope, _, name = scoped_name.rpartition("/")
+        return Reference(scope, name.rpartition(".")[2], evaluate)
+
+    def macro(self, name: str) -> Macro:
+        return Macro(name)
+
+
+def _key(statement: config_parser.BindingStatement) -> Key:
+    return Key(statement.scope, statement.selector.rpartition(".")[2], statement.arg_name)
+
+
+def _statements(text: str, source: str) -> list[Any]:
+    try:
+        return list(config_parser.ConfigParser(text + "\n", _Placeholders()))
+    except SyntaxError as error:
+        raise UsageError(
+            f"{source}:{error.lineno}: cannot read `{(error.text or '').strip()}`. A line is NAME = VALUE, "
+            "where a value is a number, 'text' in quotes, True, False, None, a list, %MACRO or @Component()."
+        ) from None
+    except tokenize.TokenError:
+        raise UsageError(f"{source}: a bracket or a quote is never closed.") from None

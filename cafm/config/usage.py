@@ -1,0 +1,126 @@
+"""Which bindings took effect. Gin accepts the others in silence, and an ablation then runs the baseline."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import gin
+
+from cafm.config.config import Config
+from cafm.config.syntax import Binding, Key, Macro, Reference, links, read_bindings
+from cafm.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.errors import suggest
+from cafm.registry import components
+
+DEFAULT = "default"  # the origin of a value that no file set
+
+
+class Usage:
+    """Construct this while `config` is applied, once everything has been built."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.operative = [b for b in read_bindings(gin.operative_config_str(), DEFAULT) if b.key.parameter]
+        self.used: set[Key] = set()
+        self.defaults: list[Binding] = []
+        self.shadowed_by: dict[Key, Key] = {}
+        for entry in self.operative:
+            matches = [key for key in _enclosing(entry.key) if key in config.bindings]
+            if matches:
+                self.used.add(matches[0])
+                self.shadowed_by.update(dict.fromkeys(matches[1:], matches[0]))
+            else:
+                self.defaults.append(replace(entry, key=entry.key._replace(scope="")))
+        macros = self._reachable((config.bindings[key].value for key in self.used), components=False)
+        self.used |= {binding.key for name, binding in config.macros.items() if name in macros}
+
+    def effective(self) -> Config:
+        """What was used, with every default written out: enough to repeat the run."""
+        config = Config(imports=self.config.imports)
+        config.update(self.defaults)
+        config.update(binding for key, binding in self.config.bindings.items() if key in self.used)
+        return config
+
+    def complaints(self) -> dict[str, str]:
+        """A message for each binding that did nothing although its author will expect it to, by origin."""
+        unused = (binding for key, binding in self.config.bindings.items() if key not in self.used)
+        found = ((binding, self._complaint(binding)) for binding in unused)
+        return {b.origin: f"{b.origin}: {b.key} has no effect: {cause}" for b, cause in found if cause}
+
+    def _complaint(self, binding: Binding) -> str | None:
+        key = binding.key
+        written = [*self.config.bindings.values(), *(old for old, _ in self.config.replaced)]
+        mentioned = [link for other in written for link in links(other.value)]
+        if key.parameter:
+            scopes = {GENERATOR, DISCRIMINATOR, *(entry.key.scope for entry in self.operative)}
+            scopes |= {link.scope for link in mentioned if isinstance(link, Reference)}
+            if key.scope and not any(key.scope in _prefixes(scope) for scope in scopes):
+                return f"nothing is built in the scope {key.scope}.{suggest(key.scope, scopes)}"
+        elif Macro(str(key)) not in mentioned:
+            known = [link.name for link in mentioned if isinstance(link, Macro)]
+            return f"nothing refers to it.{suggest(str(key), known)}"
+        if binding.included or self._was_overridden(key):
+            return None
+        return self._cause(key) if key.parameter else "it feeds only settings that this run does not use."
+
+    def _cause(self, key: Key) -> str:
+        if key in self.shadowed_by:
+            return f"{self.shadowed_by[key]} takes precedence. Set that instead."
+        built = [entry.key for entry in self.operative if entry.key.name == key.name]
+        if same := [other for other in built if other.parameter == key.parameter]:
+            return f"{key.name} is not built in that scope. Did you mean {same[0]}?"
+        if built:
+            return "the run supplies this value itself."
+        kind = components()[key.name].kind if key.name in components() else None
+        for other in self.config.bindings.values():
+            names = [link.name for link in links(other.value) if link.name in components(kind)]
+            if other.key in self.used and names:
+                return f"this run has no {key.name}. It has {other.key} = {other.value!r}."
+        return f"this run has no {key.name}."
+
+    def _was_overridden(self, key: Key) -> bool:
+        """Whether something set later displaced this binding, or the component that it belongs to."""
+        order = {other: index for index, other in enumerate(self.config.bindings)}
+        if key in self.shadowed_by:
+            return order[self.shadowed_by[key]] > order[key]
+        displaced = [old.value for old, new in self.config.replaced if order[new.key] > order[key]]
+        return (key.name if key.parameter else str(key)) in self._reachable(displaced, components=True)
+
+    def _reachable(self, values: Iterable[Any], components: bool) -> set[str]:
+        """The names that `values` lead to, through macros and perhaps through components' bindings."""
+        names: set[str] = set()
+        pending = list(values)
+        while pending:
+            for link in links(pending.pop()):
+                if link.name not in names and (components or isinstance(link, Macro)):
+                    names.add(link.name)
+                    pending += [b.value for key, b in self.config.bindings.items() if key.name == link.name]
+        return names
+
+
+def differences(saved: Config, current: Config) -> list[str]:
+    """What makes two effective configurations different runs. The number of steps is left to the caller."""
+
+    def settings(config: Config) -> dict[Key, str]:
+        relevant = (b for key, b in config.bindings.items() if key.parameter and not _adjustable(key))
+        return {binding.key: repr(config.resolve(binding, keep=["STEPS"])) for binding in relevant}
+
+    old, new = settings(saved), settings(current)
+    newer_defaults = {key for key in new.keys() - old.keys() if current.bindings[key].origin == DEFAULT}
+    changed = (key for key in sorted({*old, *new} - newer_defaults) if old.get(key) != new.get(key))
+    return [f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}" for key in changed]
+
+
+def _adjustable(key: Key) -> bool:
+    component = components().get(key.name)
+    return component is not None and key.parameter in getattr(component.cls, "adjustable", ())
+
+
+def _prefixes(scope: str) -> list[str]:
+    """ "a/b" → "a/b", "a", "": the scopes whose bindings reach it, in gin's order of precedence."""
+    parts = scope.split("/") if scope else []
+    return ["/".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
+def _enclosing(key: Key) -> list[Key]:
+    return [key._replace(scope=scope) for scope in _prefixes(key.scope)]
