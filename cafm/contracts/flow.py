@@ -37,7 +37,8 @@ class TimeSampler(Protocol):
 class Network(Protocol):
     """An `nn.Module`: x (B, ...), t (B,), condition → x's shape, or (B,) as a discriminator.
 
-    Its constructor receives those of `shape`, `classes` and `output` ("field" or "scalar") that it names.
+    Its constructor receives those of `shape`, `classes`, `output` ("field" or "scalar") and `target_time`
+    that it names. With `target_time`, `forward` gets the time (B,) at which a step ends as a fourth argument.
     An attribute `prediction` says what a generator's output is; without one it is the velocity dx/dt.
     """
 

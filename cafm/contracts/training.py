@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.contracts.flow import Interpolant
+from cafm.generator import Generator
 
 GENERATOR = "generator"
 DISCRIMINATOR = "discriminator"
+ADVANTAGE = "advantage"  # the statistic that says how far D's loss lies below that of guessing
 
 
 @runtime_checkable
@@ -32,10 +33,13 @@ class Schedule(Protocol):
 
 
 class Batch(NamedTuple):
-    """One micro-batch: clean samples in the model's space, and their condition after dropout."""
+    """One micro-batch, with its random draws."""
 
-    x: Tensor
-    condition: TensorDict
+    x: Tensor  # (B, ...): clean samples in the flow's space
+    noise: Tensor  # (B, ...)
+    t: Tensor  # (B,)
+    condition: TensorDict  # after dropout, so that G and D see the same
+    target: Tensor | None = None  # (B,): where a discrete step from t is to arrive
 
 
 @dataclass
@@ -47,21 +51,23 @@ class Losses:
 
 
 class NetworkBuilder(Protocol):
-    """Builds the network configured for a player. Arguments replace the run's own, such as `shape`."""
+    """Builds the configured networks. Arguments replace the run's own, such as `shape`."""
 
     shape: tuple[int, ...]
 
-    def __call__(self, player: str, **arguments: Any) -> nn.Module: ...
+    def generator(self, **arguments: Any) -> Generator: ...
+
+    def discriminator(self, **arguments: Any) -> nn.Module: ...
 
 
 @runtime_checkable
 class Objective(Protocol):
     """Names the players' models, and gives one player's losses. The loop owns the backward pass.
 
-    Only the model of `player` has trainable parameters during the call, and it is to be called once.
+    Only the model of `player` has trainable parameters during the call.
+    With the attribute `discrete = True` it gets a target time for each sample. If it is an `nn.Module`,
+    its buffers are saved in checkpoints.
     """
-
-    interpolant: Interpolant
 
     def models(self, build: NetworkBuilder) -> dict[str, nn.Module]: ...
 
@@ -100,7 +106,7 @@ class Contest:
     logits: Tensor  # (2, B)
     potential: Tensor  # (B,)
     velocity: Tensor  # (B, ...): G's
-    span: Tensor | float  # the time that one step of G covers; 1 in continuous time
+    span: Tensor  # (B,): the time that a step of G covers, at least 0.001; 1 in continuous time
     rescore: Callable[[Tensor], Tensor]  # other candidates (K, b, ...) for the first b samples → (K, b)
 
 

@@ -1,0 +1,50 @@
+"""Two ways to the same numbers: ℓ(w) = ⟨∇ₓD, w⟩ + ∂D/∂t for several velocities w (Eq. 17)."""
+
+from contextlib import nullcontext
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from cafm.contracts.training import Verdict
+from cafm.derivatives import staged
+from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
+
+
+def dot(field: Tensor, velocities: Tensor) -> Tensor:
+    """(B, ...) and (K, B, ...) → (K, B). No matrix product, which autocast would round."""
+    return (field * velocities).flatten(2).sum(2)
+
+
+def reverse_mode(
+    network: nn.Module, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor
+) -> Verdict:
+    """One backward pass gives D's gradient, and each logit is a dot product with it.
+
+    When D is frozen that gradient is a constant, so no second derivative is prepared.
+    """
+    second_order = torch.is_grad_enabled() and any(p.requires_grad for p in network.parameters())
+    x, t = x.detach().requires_grad_(), t.detach().requires_grad_()
+    if staged.is_prepared(network):
+        potential, (by_x, by_t) = staged.gradient(network, x, t, condition, second_order)
+    else:
+        with torch.enable_grad(), twice_differentiable() if second_order else nullcontext():
+            potential = network(x, t, condition)
+        ones = torch.ones_like(potential)  # samples are independent, so the sum's gradient is each one's
+        by_x, by_t = torch.autograd.grad(
+            potential, (x, t), ones, create_graph=second_order, materialize_grads=True
+        )
+    return Verdict(dot(by_x, velocities) + by_t, potential if second_order else potential.detach())
+
+
+def forward_mode(
+    network: nn.Module, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor
+) -> Verdict:
+    """The paper's Algorithm 1: each velocity travels through D as a tangent, beside a tangent 1 of time."""
+    tangents = velocities, t.new_ones(velocities.shape[:2])
+    if staged.is_prepared(network):
+        potential, logits = staged.directional(network, x, t, condition, tangents)
+    else:
+        with forward_differentiable():
+            (potential,), (logits,) = pushforward(lambda x, t: (network(x, t, condition),), (x, t), tangents)
+    return Verdict(logits, potential)

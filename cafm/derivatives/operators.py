@@ -1,0 +1,101 @@
+"""Replacements for the operators whose own higher derivatives are missing or wrong.
+
+Fused attention has neither forward mode nor a second derivative. Backpropagating through the forward mode
+of layer, instance and batch norm silently gives wrong gradients. Composed of simple operators, all are right.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from cafm.network import Carry
+
+
+def pushforward(function: Callable[..., Carry], primals: Carry, tangents: Carry) -> tuple[Carry, Carry]:
+    """The outputs, computed once, and their derivatives along each of K stacked tangents."""
+
+    def along(*tangent: Tensor) -> Any:
+        return torch.func.jvp(function, primals, tangent)
+
+    out_dims: Any = (None, 0)
+    return torch.func.vmap(along, out_dims=out_dims, randomness="same")(*tangents)
+
+
+@contextmanager
+def forward_differentiable() -> Iterator[None]:
+    with sdpa_kernel(SDPBackend.MATH), _Replacing(_NORMS):
+        yield
+
+
+@contextmanager
+def twice_differentiable() -> Iterator[None]:
+    # Math attention stays selected for calls that no replacement sees, as inside nn.MultiheadAttention.
+    with (
+        sdpa_kernel(SDPBackend.MATH),
+        _Replacing({**_NORMS, functional.scaled_dot_product_attention: _attend}),
+    ):
+        yield
+
+
+class _Replacing(TorchFunctionMode):
+    def __init__(self, replacements: Mapping[Any, Callable[..., Tensor]]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.replacements.get(function, function)(*args, **(kwargs or {}))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
+    """Plain attention, without the math backend's guards and copies where there is no mask."""
+    if any(option is not None and option is not False for option in (*rest, *options.values())):
+        return functional.scaled_dot_product_attention(query, key, value, *rest, **options)
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    return scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype) @ value
+
+
+def _standardize(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
+    centered = x.to(torch.promote_types(x.dtype, torch.float32))
+    centered = centered - centered.mean(tuple(dims), keepdim=True)
+    return (centered * (centered.square().mean(tuple(dims), keepdim=True) + eps).rsqrt()).to(x.dtype)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
+    spread = (..., *[None] * trailing)
+    x = x if weight is None else x * weight[spread]
+    return x if bias is None else x + bias[spread]
+
+
+def _layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return _affine(_standardize(x, range(-len(shape), 0), eps), weight, bias)
+
+
+def _channel_norm(
+    original: Callable[..., Tensor], flag: str, pooled: tuple[int, ...]
+) -> Callable[..., Tensor]:
+    def norm(x: Tensor, *running: Tensor | None, **options: Any) -> Tensor:
+        if not options[flag]:  # stored statistics make it linear
+            return original(x, *running, **options)
+        standardized = _standardize(x, (*pooled, *range(2, x.ndim)), options["eps"])
+        return _affine(standardized, options["weight"], options["bias"], trailing=x.ndim - 2)
+
+    return norm
+
+
+_NORMS = {
+    functional.layer_norm: _layer_norm,
+    functional.instance_norm: _channel_norm(functional.instance_norm, "use_input_stats", ()),
+    functional.batch_norm: _channel_norm(functional.batch_norm, "training", (0,)),
+}

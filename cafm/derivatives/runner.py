@@ -1,0 +1,137 @@
+"""Runs one repeated stage of a network, with each derivative taken inside the module's `forward`.
+
+That is the one arrangement which compiles, checkpoints and shards: FSDP wraps the runner, the runner wraps
+checkpointing, and checkpointing wraps the derivative.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
+from cafm.derivatives.tracing import Function, Halves, trace, trace_halves
+from cafm.network import Carry, advance, partially
+
+Task = Literal["plain", "up", "down", "push"]
+
+_PROGRAMS: dict[Hashable, Any] = {}  # shared by all blocks of one structure, so depth costs no compile time
+
+
+class StageRunner(nn.Module):
+    """Tasks, for a carry of which the `active` entries depend on x or t:
+
+    plain  carry → outputs
+    up     carry → (outputs, residuals)
+    down   (*residuals, *cotangents of the outputs) → cotangents of the active entries; follows `up`
+    push   (*carry, *tangents of the active entries) → (outputs, their tangents)
+    """
+
+    def __init__(self, wrapped_stage: nn.Module, recompute: bool, compiled: bool) -> None:
+        super().__init__()
+        self.wrapped_stage = wrapped_stage
+        self.recompute = recompute
+        self.compiled = compiled
+        self.names = list(_weights(wrapped_stage))
+        self.structure = tuple(map(_settings, wrapped_stage.modules()))
+
+    def forward(
+        self, *tensors: Tensor, task: Task = "plain", active: Sequence[bool] = (), second_order: bool = False
+    ) -> Any:
+        weights = tuple(_weights(self.wrapped_stage).values())
+        recompute = self.recompute and torch.is_grad_enabled()
+        if task == "push":
+            results = _run(self._pusher((*weights, *tensors), tuple(active)), (*weights, *tensors), recompute)
+            return results[: len(results) // 2], results[len(results) // 2 :]
+        if task == "plain":
+            return self._plain(weights, tensors, recompute)
+        if task == "up":
+            self.halves = self._halves(weights, tensors, tuple(active), second_order)
+            if self.recompute:
+                return self._plain(weights, tensors, recompute), tensors
+            results = self.halves.up(*weights, *tensors)
+            return results[: self.halves.outputs], results[self.halves.outputs :]
+        down = partial(_up_and_down, self.halves, len(weights)) if self.recompute else self.halves.down
+        return _run(down, (*weights, *tensors), recompute)
+
+    def _function(self, *tensors: Tensor) -> Carry:
+        weights = dict(zip(self.names, tensors, strict=False))
+        output = torch.func.functional_call(self.wrapped_stage, weights, tensors[len(weights) :])
+        return advance((), output)
+
+    def _plain(self, weights: Carry, carry: Carry, recompute: bool) -> Carry:
+        if not self.compiled:
+            return advance((), _run(self.wrapped_stage, carry, recompute))
+        tensors = (*weights, *carry)
+        program = self._program("plain", tensors, lambda: self._finish(trace(self._function, tensors)))
+        return _run(program, tensors, recompute)
+
+    def _halves(self, weights: Carry, carry: Carry, active: tuple[bool, ...], second_order: bool) -> Halves:
+        def function(*tensors: Tensor) -> Carry:
+            with twice_differentiable() if second_order else nullcontext():
+                return self._function(*tensors)
+
+        def build() -> Halves:
+            up, down, outputs = trace_halves(function, weights, carry, active, second_order)
+            return Halves(self._finish(up), self._finish(down), outputs)
+
+        return self._program((active, second_order), (*weights, *carry), build)
+
+    def _pusher(self, examples: Carry, active: tuple[bool, ...]) -> Function:
+        def push(*tensors: Tensor) -> Carry:
+            weights, rest = tensors[: len(self.names)], tensors[len(self.names) :]
+            function, primals = partially(partial(self._function, *weights), rest[: len(active)], active)
+            with forward_differentiable():
+                outputs, tangents = pushforward(function, primals, rest[len(active) :])
+            return (*outputs, *tangents)
+
+        if not self.compiled:
+            return push
+        return self._program(("push", active), examples, lambda: self._finish(trace(push, examples)))
+
+    def _program(self, purpose: Hashable, tensors: Carry, build: Callable[[], Any]) -> Any:
+        device = tensors[-1].device
+        fused_attention = torch.backends.cuda.flash_sdp_enabled()  # the CPU obeys this flag too
+        arithmetic = (
+            device,
+            torch.is_autocast_enabled(device.type),
+            fused_attention,
+            self.training,
+            self.compiled,
+        )
+        key = self.structure, purpose, arithmetic, tuple((t.shape, t.stride(), t.dtype) for t in tensors)
+        if key not in _PROGRAMS:
+            _PROGRAMS[key] = build()
+        return _PROGRAMS[key]
+
+    def _finish(self, graph: Function) -> Function:
+        program = torch.compile(graph, dynamic=False, fullgraph=True) if self.compiled else graph
+
+        def without_autocast(*tensors: Tensor) -> Sequence[Tensor]:
+            with torch.autocast(tensors[-1].device.type, enabled=False):  # the graph holds its casts
+                return program(*tensors)
+
+        return without_autocast
+
+
+def _up_and_down(halves: Halves, weights: int, *tensors: Tensor) -> Sequence[Tensor]:
+    residuals = halves.up(*tensors[: -halves.outputs])[halves.outputs :]
+    return halves.down(*tensors[:weights], *residuals, *tensors[-halves.outputs :])
+
+
+def _run(function: Callable[..., Any], tensors: Carry, recompute: bool) -> Any:
+    return checkpoint(function, *tensors, use_reentrant=False) if recompute else function(*tensors)
+
+
+def _weights(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def _settings(module: nn.Module) -> tuple[type, str]:
+    plain = (bool, int, float, str, tuple, type(None))
+    values = ((name, value) for name, value in vars(module).items() if isinstance(value, plain))
+    return type(module), repr([(name, value) for name, value in values if name != "training"])

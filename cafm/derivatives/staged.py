@@ -1,0 +1,105 @@
+"""D's derivatives taken stage by stage, for networks that are compiled, checkpointed or sharded."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
+from cafm.derivatives.runner import StageRunner
+from cafm.network import Carry, Stage, StagedNetwork, advance, partially
+
+Pullback = Callable[[Carry], Sequence[Tensor]]  # cotangents of the active outputs → of the active inputs
+
+
+def prepare(model: nn.Module, recompute: bool, compiled: bool) -> list[StageRunner]:
+    """Put a runner around each repeated stage of the staged networks in `model`."""
+    runners = []
+    for network in [module for module in model.modules() if isinstance(module, StagedNetwork)]:
+        names = {module: name for name, module in network.named_modules()}
+        for stage in network.stages()[1:-1]:
+            if isinstance(stage, nn.Module):
+                runners.append(StageRunner(stage, recompute, compiled))
+                network.set_submodule(names[stage], runners[-1])
+    return runners
+
+
+def is_prepared(network: nn.Module) -> bool:
+    return isinstance(network, StagedNetwork) and any(isinstance(s, StageRunner) for s in network.stages())
+
+
+def gradient(
+    network: Any, x: Tensor, t: Tensor, condition: TensorDict, second_order: bool
+) -> tuple[Tensor, Carry]:
+    """The potential and its gradient by (x, t): up through the stages, then down through their pullbacks."""
+    carry: Carry = (x, t)
+    active: tuple[bool, ...] = (True, True)
+    tape: list[tuple[Pullback, int, int]] = []
+    with torch.set_grad_enabled(second_order):
+        for stage, keeps_rest in _stages(network, condition):
+            step = _up_runner if isinstance(stage, StageRunner) else _up_plain
+            outputs, varies, pullback = step(stage, carry, active, second_order)
+            replaced = len(outputs) if keeps_rest else len(carry)
+            tape.append((pullback, sum(varies), sum(active[:replaced])))
+            carry, active = (*outputs, *carry[replaced:]), (*varies, *active[replaced:])
+
+        cotangents: Carry = (torch.ones_like(carry[0]),)
+        for pullback, given, replaced in reversed(tape):
+            pulled = pullback(cotangents[:given])
+            passed_by = (a + b for a, b in zip(pulled[replaced:], cotangents[given:], strict=True))
+            cotangents = (*pulled[:replaced], *passed_by)
+    return carry[0], cotangents
+
+
+def directional(
+    network: Any, x: Tensor, t: Tensor, condition: TensorDict, tangents: Carry
+) -> tuple[Tensor, Tensor]:
+    """The potential and its derivatives along K stacked tangents of (x, t)."""
+    carry: Carry = (x, t)
+    for stage, keeps_rest in _stages(network, condition):
+        active = [tensor.is_floating_point() for tensor in carry]
+        if isinstance(stage, StageRunner):
+            outputs, pushed = stage(*carry, *tangents, task="push", active=active)
+        else:
+            function, primals = partially(stage, carry, active)
+            with forward_differentiable():
+                outputs, pushed = pushforward(function, primals, tangents)
+        pushed = tuple(
+            tangent for tangent, output in zip(pushed, outputs, strict=True) if output.is_floating_point()
+        )
+        replaced = len(outputs) if keeps_rest else len(carry)
+        carry, tangents = (*outputs, *carry[replaced:]), (*pushed, *tangents[sum(active[:replaced]) :])
+    return carry[0], tangents[0]
+
+
+def _stages(network: StagedNetwork, condition: TensorDict) -> list[tuple[Stage, bool]]:
+    """Each stage as carry → outputs, and whether the rest of the carry passes by it."""
+    first, *middle, last = network.stages()
+    return [(lambda x, t: first(x, t, condition), False), *((stage, True) for stage in middle), (last, False)]
+
+
+def _up_runner(
+    stage: Any, carry: Carry, active: tuple[bool, ...], second_order: bool
+) -> tuple[Carry, tuple[bool, ...], Pullback]:
+    outputs, residuals = stage(*carry, task="up", active=active, second_order=second_order)
+    return outputs, (True,) * len(outputs), lambda cotangents: stage(*residuals, *cotangents, task="down")
+
+
+def _up_plain(
+    stage: Stage, carry: Carry, active: tuple[bool, ...], second_order: bool
+) -> tuple[Carry, tuple[bool, ...], Pullback]:
+    """The cheap stages between blocks are left to autograd."""
+    function, inputs = partially(stage, carry, active)
+    with torch.enable_grad(), twice_differentiable() if second_order else nullcontext():
+        # Aliases keep this inner backward pass away from the hooks that FSDP puts on a block's outputs.
+        inputs = tuple(x.view_as(x) if second_order else x.detach().requires_grad_() for x in inputs)
+        outputs = advance((), function(*inputs))
+    varying = [output for output in outputs if output.requires_grad]
+    pullback = partial(
+        torch.autograd.grad, varying, inputs, create_graph=second_order, materialize_grads=True
+    )
+    return outputs, tuple(output.requires_grad for output in outputs), pullback

@@ -1,0 +1,1 @@
+"""Networks. Each is a generator or, with `output="scalar"`, a discriminator on the same trunk."""

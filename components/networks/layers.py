@@ -1,0 +1,120 @@
+"""Layers that the networks share. Attribute names are those of the public checkpoints."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Norm = Literal["rms", "layer"]
+
+
+def make_norm(kind: Norm, width: int, weight: bool = False, eps: float = 1e-6) -> nn.Module:
+    if kind == "rms":
+        return RMSNorm(width, eps, elementwise_affine=weight)
+    return nn.LayerNorm(width, eps, elementwise_affine=weight, bias=False)
+
+
+class RMSNorm(nn.RMSNorm):
+    """Computed in at least float32, whatever the precision of the matrix products around it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
+
+
+def geometric_rates(count: int, like: Tensor) -> Tensor:
+    """10000^(−i/count) for i below count."""
+    return 10000 ** -(torch.arange(count, device=like.device, dtype=like.dtype) / count)
+
+
+def modulate(h: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return torch.addcmul(shift, h, 1 + scale)
+
+
+def modulation(width: int, parts: int) -> nn.Sequential:
+    return nn.Sequential(nn.SiLU(), nn.Linear(width, parts * width))
+
+
+class TimeEmbedder(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, time: Tensor) -> Tensor:
+        angles = time[:, None] * geometric_rates(128, time)
+        return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=1))
+
+
+class LabelEmbedder(nn.Module):
+    def __init__(self, classes: int, width: int) -> None:
+        super().__init__()
+        self.embedding_table = nn.Embedding(classes + 1, width)
+
+    def forward(self, label: Tensor) -> Tensor:
+        return self.embedding_table(label)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, head_norm: Norm | None) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.q_norm = make_norm(head_norm, width // heads, weight=True) if head_norm else nn.Identity()
+        self.k_norm = make_norm(head_norm, width // heads, weight=True) if head_norm else nn.Identity()
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, h: Tensor, rotation: tuple[Tensor, ...], first_token_only: bool) -> Tensor:
+        if first_token_only:
+            sizes = [h.shape[-1], 2 * h.shape[-1]]
+            weights, biases = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
+            q = functional.linear(h[:, :1], weights[0], biases[0])
+            k, v = functional.linear(h, weights[1], biases[1]).chunk(2, dim=-1)
+        else:
+            q, k, v = self.qkv(h).chunk(3, dim=-1)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in (q, k, v))  # (B, tokens, heads, size)
+        q, k = self.q_norm(q), self.k_norm(k)
+        if rotation:
+            q, k = _rotate(q, *rotation), _rotate(k, *rotation)
+        mixed = functional.scaled_dot_product_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        )
+        return self.proj(mixed.transpose(1, 2).flatten(2))
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each adjacent pair of x (B, tokens, heads, size) by angles (tokens, 1, size / 2)."""
+    cos, sin = cos[: x.shape[1]], sin[: x.shape[1]]
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(-2).to(x.dtype)
+
+
+class Block(nn.Module):
+    """Attention and an MLP, each shifted, scaled and gated by the conditioning vector."""
+
+    def __init__(self, width: int, attn: Attention, mlp: nn.Module, norm: Norm, norm_weight: bool) -> None:
+        super().__init__()
+        self.norm1 = make_norm(norm, width, norm_weight)
+        self.attn = attn
+        self.norm2 = make_norm(norm, width, norm_weight)
+        self.mlp = mlp
+        self.adaLN_modulation = modulation(width, 6)
+        self.first_token_only = False  # all that a discriminator reads of its last block
+
+    def forward(self, h: Tensor, c: Tensor, *rest: Tensor) -> Tensor:
+        """h (B, tokens, W) and c (B, W), perhaps followed by a rotary embedding's cosines and sines."""
+        shift1, scale1, gate1, shift2, scale2, gate2 = self.adaLN_modulation(c)[:, None].chunk(6, dim=-1)
+        attended = self.attn(modulate(self.norm1(h), shift1, scale1), rest[:2], self.first_token_only)
+        h = torch.addcmul(h[:, :1] if self.first_token_only else h, gate1, attended)
+        return torch.addcmul(h, gate2, self.mlp(modulate(self.norm2(h), shift2, scale2)))
+
+
+class FinalLayer(nn.Module):
+    def __init__(self, width: int, outputs: int, norm: Norm, norm_weight: bool) -> None:
+        super().__init__()
+        self.norm_final = make_norm(norm, width, norm_weight)
+        self.adaLN_modulation = modulation(width, 2)
+        self.linear = nn.Linear(width, outputs)
+
+    def forward(self, h: Tensor, c: Tensor) -> Tensor:
+        shift, scale = self.adaLN_modulation(c)[:, None].chunk(2, dim=-1)
+        return self.linear(modulate(self.norm_final(h), shift, scale))

@@ -1,0 +1,96 @@
+"""What SiT and JiT have in common: patches, positions, conditioning and fresh weights."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cafm.components.networks.layers import Block, LabelEmbedder, TimeEmbedder, geometric_rates
+from cafm.errors import require
+from cafm.network import StagedNetwork
+
+
+class Transformer(StagedNetwork):
+    readout = ("final_layer.",)
+    label_table = "y_embedder.embedding_table.weight"
+    pos_embed: Tensor
+
+    def __init__(
+        self, shape: tuple[int, ...], classes: int, patch: int, width: int, heads: int, target_time: bool
+    ) -> None:
+        super().__init__()
+        name = type(self).__name__
+        require(len(shape) == 3, f"{name} needs images, but the samples have the shape {shape}. Use @MLP.")
+        require(
+            patch > 0 and shape[1] % patch == shape[2] % patch == 0,
+            f"{name}.patch = {patch} does not divide the samples' {shape[1]} × {shape[2]}.",
+        )
+        require(
+            heads > 0 and width > 0 and width % heads == width % 4 == 0,
+            f"{name}.width = {width} must be a multiple of 4 and of {name}.heads = {heads}.",
+        )
+        self.patch = patch
+        self.grid = (shape[1] // patch, shape[2] // patch)
+        self.t_embedder = TimeEmbedder(width)
+        self.y_embedder = LabelEmbedder(classes, width)
+        self.span_embedder = TimeEmbedder(width) if target_time else None
+        self.register_buffer("pos_embed", torch.empty(1, math.prod(self.grid), width))
+
+    def set_blocks(self, blocks: Iterable[Block], first_token_only: bool) -> None:
+        *leading, last = blocks
+        last.first_token_only = first_token_only
+        self.blocks = nn.ModuleList([*leading, last])
+
+    def conditioning(self, t: Tensor, label: Tensor, *target: Tensor) -> Tensor:
+        c = self.t_embedder(1 - t) + self.y_embedder(label)  # both were trained with time reversed
+        return c + self.span_embedder(t - target[0]) if self.span_embedder else c
+
+    def patchify(self, x: Tensor) -> Tensor:
+        """(B, C, H, W) → (B, tokens, C·patch²), ordered like a convolution's weights."""
+        rows, columns = self.grid
+        x = x.reshape(len(x), -1, rows, self.patch, columns, self.patch)
+        return x.permute(0, 2, 4, 1, 3, 5).reshape(len(x), rows * columns, -1)
+
+    def unpatchify(self, tokens: Tensor) -> Tensor:
+        rows, columns = self.grid
+        x = tokens.reshape(len(tokens), rows, columns, self.patch, self.patch, -1)
+        return x.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, rows * self.patch, columns * self.patch)
+
+    def position_angles(self, rates: Tensor) -> tuple[Tensor, Tensor]:
+        """Each patch token's row and column times the rates: two of (tokens, rates)."""
+        index = torch.arange(math.prod(self.grid), device=rates.device)[:, None]
+        return index // self.grid[1] * rates, index % self.grid[1] * rates
+
+    def initialize(self, name: str, tensor: Tensor) -> None:
+        if name == "pos_embed":
+            row, column = self.position_angles(geometric_rates(tensor.shape[-1] // 4, tensor.double()))
+            tensor.copy_(torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=1))
+        elif name.endswith("bias") or any(part in name for part in _STARTS_AT_ZERO):
+            nn.init.zeros_(tensor)
+        elif "norm" in name:
+            nn.init.ones_(tensor)
+        elif name.startswith(_STARTS_SMALL):
+            nn.init.normal_(tensor, std=0.02)
+        else:
+            nn.init.xavier_uniform_(tensor.view(len(tensor), -1))
+
+
+_STARTS_AT_ZERO = ("adaLN_modulation", "final_layer.linear", "span_embedder.mlp.2")
+_STARTS_SMALL = ("t_embedder", "y_embedder", "span_embedder", "dis_embed", "in_context_posemb")
+
+
+def common_arguments(tensors: Mapping[str, Tensor], patch_weight: Tensor) -> dict[str, Any]:
+    """What the shapes of either network's state dict reveal. Public checkpoints are for square images."""
+    _, channels, patch, _ = patch_weight.shape
+    _, tokens, width = tensors["pos_embed"].shape
+    side = math.isqrt(tokens) * patch
+    return {
+        "shape": (channels, side, side),
+        "classes": len(tensors["y_embedder.embedding_table.weight"]) - 1,
+        "output": "field" if "final_layer.linear.weight" in tensors else "scalar",
+        "patch": patch,
+        "width": width,
+        "depth": 1 + max(int(name.split(".")[1]) for name in tensors if name.startswith("blocks.")),
+    }
