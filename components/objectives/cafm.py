@@ -1,0 +1,55 @@
+"""Continuous adversarial flow models."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import cafm
+from cafm.components.objectives.adversarial import Adversarial
+from cafm.contracts.training import (
+    DISCRIMINATOR,
+    GENERATOR,
+    Batch,
+    Contest,
+    Contrastive,
+    Losses,
+    NetworkBuilder,
+    Regularizer,
+)
+from cafm.generator import interpolate
+from cafm.registry import supply
+
+
+@cafm.register("objective")
+class CAFM(Adversarial):
+    """D tells the conditional velocity v from G's velocity u at the same x_t (Eqs. 25 and 26)."""
+
+    def __init__(
+        self,
+        formulation: Callable[..., nn.Module],
+        contrastive: Contrastive,
+        regularizers: Sequence[Regularizer] = (),
+    ) -> None:
+        super().__init__(contrastive, regularizers)
+        self.formulation = formulation
+
+    def models(self, build: NetworkBuilder) -> dict[str, nn.Module]:
+        return {GENERATOR: build.generator(), DISCRIMINATOR: supply(self.formulation, build=build)}
+
+    def __call__(self, player: str, models: Mapping[str, Any], batch: Batch, step: int) -> Losses:
+        generator, discriminator = models[GENERATOR], models[DISCRIMINATOR]
+        t, condition = batch.t, batch.condition
+        x_t, real = interpolate(generator.interpolant, batch.x, batch.noise, t)
+        with torch.set_grad_enabled(player == GENERATOR):
+            fake = generator(x_t, t, condition)
+        candidates = torch.stack([real, fake])
+        logits, potential = discriminator(x_t, t, condition, candidates)
+
+        def rescore(others: Tensor) -> Tensor:
+            first = slice(others.shape[1])
+            return discriminator(x_t[first], t[first], condition[first], others).logits
+
+        contest = Contest(candidates, logits, potential, fake, torch.ones_like(t), rescore)
+        return self.settle(player, contest, t, step)

@@ -1,0 +1,37 @@
+"""Who is updated at each step."""
+
+from collections.abc import Sequence
+
+import cafm
+from cafm.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.errors import require
+
+
+@cafm.register("schedule")
+class GeneratorOnly:
+    """Every step updates G."""
+
+    def __call__(self, step: int) -> str:
+        return GENERATOR
+
+
+@cafm.register("schedule")
+class Alternating:
+    """D alone for `warmup` steps, then `ratio` steps of D (the paper's N) before each step of G.
+
+    `changes` is [(position, new ratio), ...], in `unit`s of steps: set `unit = @epoch()` for epochs.
+    """
+
+    def __init__(
+        self, ratio: int = 16, warmup: int = 0, changes: Sequence[tuple[float, int]] = (), unit: float = 1
+    ) -> None:
+        later = sorted((max(round(position * unit), warmup), ratio) for position, ratio in changes)
+        self.phases = [(warmup, ratio), *later]
+        require(warmup >= 0, "Alternating.warmup (WARMUP) cannot be negative.")
+        require(all(ratio >= 1 for _, ratio in self.phases), "Alternating's ratios must be at least 1.")
+
+    def __call__(self, step: int) -> str:
+        for start, ratio in reversed(self.phases):
+            if step >= start:
+                return GENERATOR if (step - start) % (ratio + 1) == ratio else DISCRIMINATOR
+        return DISCRIMINATOR

@@ -1,0 +1,93 @@
+"""Both modes against finite differences, in float64."""
+
+import pytest
+import torch
+from torch import nn
+
+from cafm.derivatives import forward_mode, reverse_mode
+from cafm.derivatives.staged import prepare
+from tests.helpers import TINY, TinyBuilder, labels, randomized, relative_error
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+MODES = {"reverse": reverse_mode, "forward": forward_mode}
+STEP = 1e-6
+
+
+class Foreign(nn.Module):
+    """A network without stages, around torch's own norms and attention."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Linear(3, 4), norm, nn.Linear(4, 1)
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, x, t, condition):
+        h = self.norm(self.embed(x) * (1 + t[:, None, None])).tanh()
+        return self.head(self.attention(h, h, h, need_weights=False)[0] + h).mean((1, 2))
+
+
+def check_against_finite_differences(network, shape, differentiate, device):
+    torch.manual_seed(0)
+    network = randomized(network).to(device, torch.float64)
+    x, *velocities = torch.randn(3, 4, *shape, dtype=torch.float64, device=device)
+    t, condition = torch.rand_like(x.flatten(1)[:, 0]), labels([0, 1, 5, 2]).to(device)
+
+    def loss():
+        logits, potential = differentiate(network, x, t, condition, torch.stack(velocities))
+        return logits.sin().sum() + potential.square().sum(), logits
+
+    value, logits = loss()
+    for logit, w in zip(logits, velocities, strict=True):
+        ahead, behind = (network(x + h * w, t + h, condition).detach() for h in (STEP, -STEP))
+        assert relative_error(logit, (ahead - behind) / (2 * STEP)) < 1e-6
+
+    parameters = list(network.parameters())
+    directions = [torch.randn_like(p) for p in parameters]
+    value.backward()
+    slope = sum((p.grad * d).sum() for p, d in zip(parameters, directions, strict=True))
+    ends = []
+    for h in (STEP / 10, -2 * STEP / 10):
+        torch._foreach_add_([p.data for p in parameters], directions, alpha=h)
+        ends.append(loss()[0].detach())
+    assert relative_error(slope, (ends[0] - ends[1]) / (2 * STEP / 10)) < 1e-6
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("staged", [False, True], ids=["whole", "staged"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("norm", ["rms", "layer"])
+@pytest.mark.parametrize("name", TINY)
+def test_every_discriminator(name, norm, mode, staged, device):
+    network = TinyBuilder(name, norm=norm).discriminator()
+    if staged:
+        prepare(network, recompute=False, compiled=False)
+    check_against_finite_differences(network, TINY[name]["shape"], MODES[mode], device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda: nn.LayerNorm(4),
+        lambda: nn.RMSNorm(4),
+        lambda: nn.GroupNorm(2, 6),
+        lambda: nn.InstanceNorm1d(6, affine=True),
+    ],
+    ids=["layer", "rms", "group", "instance"],
+)
+def test_torchs_own_norms(norm, mode, device):
+    check_against_finite_differences(Foreign(norm()), (6, 3), MODES[mode], device)
+
+
+def test_batch_norm_in_forward_mode():
+    check_against_finite_differences(
+        Foreign(nn.BatchNorm1d(6, track_running_stats=False)), (6, 3), forward_mode, "cpu"
+    )
+
+
+def test_a_frozen_discriminator_builds_no_second_derivative():
+    network = randomized(TinyBuilder("SiT").discriminator()).requires_grad_(False)
+    x, t = torch.randn(2, 4, 8, 8), torch.rand(2)
+    assert not reverse_mode(network, x, t, labels([0, 1]), x[None]).logits.requires_grad
+    assert reverse_mode(network, x, t, labels([0, 1]), x[None].requires_grad_()).logits.requires_grad
