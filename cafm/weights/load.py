@@ -1,0 +1,50 @@
+"""`cafm.load`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cafm.errors import UsageError, require
+from cafm.generator import Generator
+from cafm.model import Model
+from cafm.registry import find_stored, make, rebuild
+from cafm.sampling import named_protocol
+from cafm.weights.files import PARTS, Stored, read_weights
+from cafm.weights.tensors import allocate, assign, construct, require_match, tensors_of
+
+
+def load(path: str | Path, device: torch.device | str = "cpu", **network_arguments: Any) -> Model:
+    """A model from a run's folder, a model file, or a public SiT or JiT checkpoint.
+
+    `network_arguments` give what a public checkpoint's shapes cannot tell for a size of one's own:
+    `heads` for SiT, `context_start` for JiT.
+    """
+    stored = read_weights(path)
+    description = generator_description(stored)
+    if description is None:
+        raise UsageError(f"{stored.path} is neither a cafm model nor a checkpoint of SiT or JiT.")
+    component = find_stored(description)
+    try:
+        network = construct(component.cls, lambda: rebuild(description, **network_arguments))
+    except UsageError as error:
+        raise UsageError(f"{stored.path}: {error.message}") from None
+    require_match(stored.path, stored.tensors, tensors_of(network), f"a {component.name}")
+    allocate(network, torch.device(device))
+    for name, tensor in tensors_of(network).items():
+        assign(tensor, stored.tensors[name])
+    network.eval().requires_grad_(False)
+
+    if card := stored.card:
+        generator = Generator(network, rebuild(card["interpolant"]))
+        return Model(generator, tuple(card["shape"]), *(rebuild(card[part]) for part in PARTS))
+    shape, classes = (description["arguments"][name] for name in ("shape", "classes"))
+    codec = make("VAE" if shape[0] == 4 else "Pixels")  # four channels are Stable Diffusion's latents
+    sampling = named_protocol(component.name.lower(), shape)
+    return Model(Generator(network, make("Linear")), shape, codec, make("Labels", classes=classes), sampling)
+
+
+def generator_description(stored: Stored) -> dict[str, Any] | None:
+    output = stored.network and stored.network["arguments"].get("output")
+    require(output != "scalar", f"{stored.path} holds a discriminator, where a generator is needed.")
+    return stored.network

@@ -1,0 +1,55 @@
+"""Reads the state dicts of other projects, whatever they are wrapped in."""
+
+import argparse
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cafm.errors import UsageError, require
+from cafm.registry import components
+
+ENTRIES = ("model_ema1", "ema", "model", "state_dict")  # in order of preference
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|net\.)+|(?<=\.)_orig_mod\.")
+
+
+def read_torch_file(path: Path) -> dict[str, Tensor]:
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):  # both trainers save their arguments
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, ValueError) as error:
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UsageError(
+                f"{path} holds a Python object ({found[1]}), and loading it could run code. "
+                "Where it was made, save the state dict alone."
+            ) from None
+        raise UsageError(
+            f"{path} is damaged, or is no PyTorch checkpoint. Copy or download it again."
+        ) from None
+    if isinstance(content, dict):
+        content = next((content[name] for name in ENTRIES if isinstance(content.get(name), dict)), content)
+    require(
+        isinstance(content, dict) and content and all(isinstance(v, Tensor) for v in content.values()),
+        f"{path} is no state dict, and has none under {', '.join(ENTRIES)}.",
+    )
+    return content
+
+
+def plain_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
+
+
+def recognize(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
+    """The registered network that has such tensors, in the form of `Spec.to_json`."""
+    for name, component in components("network").items():
+        try:
+            arguments = component.cls.recognize(tensors) if "recognize" in vars(component.cls) else None  # type: ignore[attr-defined]
+        except (KeyError, ValueError) as error:
+            raise UsageError(f"{path} looks like a {name}, but is incomplete: {error}.") from None
+        if arguments is not None:
+            return {"component": name, "module": component.cls.__module__, "arguments": arguments}
+    return None
