@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -23,8 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.errno is None:
             raise
         print(f"error: {error.filename or 'a file operation failed'}: {error.strerror}", file=sys.stderr)
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interrupt:
+        return 128 + getattr(interrupt, "signal", signal.SIGINT)
     return 2
 
 

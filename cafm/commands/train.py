@@ -1,0 +1,21 @@
+"""Train what a gin file describes: one run, or a study of several.
+
+Repeating the command resumes it.
+"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from cafm.commands import add_gin_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_gin_arguments(parser)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: runs/<gin file>)")
+
+
+def run(options: argparse.Namespace) -> None:
+    from cafm.launch import train
+
+    logging.getLogger(__name__).info(f"Results are in {train(options.gin, options.set, options.out)}")

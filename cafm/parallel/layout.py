@@ -1,0 +1,76 @@
+"""Applies compilation, activation checkpointing, FSDP and DDP to a model from outside."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from cafm.derivatives.staged import prepare
+from cafm.errors import require
+from cafm.parallel.world import World
+
+Parallel = Literal["ddp", "fsdp"]
+
+
+@dataclass
+class Layout:
+    world: World
+    parallel: Parallel = "ddp"
+    shard_ranks: int | None = None
+    recompute: bool = False
+    compiled: bool = False
+
+    @property
+    def sharded(self) -> bool:
+        return self.parallel == "fsdp" and self.world.size > 1
+
+    def arrange(self, model: nn.Module, trained: bool = True) -> None:
+        """Before the model is given memory, so that each rank allocates its own shards only."""
+        recompute, compiled = self.recompute and trained, self.compiled and trained
+        runners = prepare(model, recompute, compiled) if self.sharded or recompute or compiled else []
+        if self.sharded:
+            from torch.distributed.fsdp import fully_shard
+
+            # A root left unsharded after a pass without gradients goes wrong when requires_grad changes.
+            for module in (*runners, model):
+                fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
+
+    def for_training(self, model: nn.Module) -> tuple[nn.Module, Callable[[], AbstractContextManager[Any]]]:
+        """The module to call when training `model`, and a context for all but a step's last micro-batch."""
+        if self.sharded or self.world.size == 1:
+            return model, nullcontext  # FSDP reduces every micro-batch, so that gradients stay sharded
+        replica = _Replica(model, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False)
+        return replica, replica.no_sync
+
+    def sum_over_shards(self, value: Tensor) -> Tensor:
+        if self.sharded:
+            distributed.all_reduce(value, group=self._mesh.get_group("shard"))
+        return value
+
+    @cached_property
+    def _mesh(self) -> Any:
+        """By default shards stay within a node and nodes replicate, since links between nodes are slower."""
+        from torch.distributed.device_mesh import init_device_mesh
+
+        size, per_node = self.world.size, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        shards = self.shard_ranks or (per_node if per_node > 1 else size)
+        require(size % shards == 0, f"Execution.shard_ranks must divide the {size} ranks, unlike {shards}.")
+        if shards == size:
+            return init_device_mesh(self.world.device.type, (size,), mesh_dim_names=("shard",))
+        shape = (size // shards, shards)
+        return init_device_mesh(self.world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+class _Replica(DistributedDataParallel):
+    """Objectives see a model's attributes whether or not it is wrapped."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)

@@ -1,0 +1,1 @@
+"""Several runs from one gin file, and their comparison."""

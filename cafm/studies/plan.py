@@ -1,0 +1,193 @@
+"""Expands a study's bindings into one configuration for each of its runs."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from cafm.config.config import Config
+from cafm.config.syntax import Binding, Key, Reference, find_file, links, read_key
+from cafm.errors import UsageError, require, suggest
+from cafm.registry import make
+from cafm.studies.settings import Study, Trial
+from cafm.training.experiment import Experiment, assemble
+
+INIT, SEED = Key("", "INIT"), Key("", "SEED")
+OWN = ("Study", "Trial")
+
+
+@dataclass
+class Job:
+    trial: str
+    group: str  # the trial and its grid point, which its seeds share
+    seed: int | None
+    config: Config
+    parent: "Job | None" = None
+
+    @property
+    def name(self) -> str:
+        return self.group if self.seed is None else f"{self.group}-seed={self.seed}"
+
+    def starting_from(self, init: str | None) -> Config:
+        config = self.config.copy()
+        if self.parent:
+            config.update([Binding(INIT, init, f"{self.trial}/Trial.init", included=True)])
+        return config
+
+
+def is_study(config: Config) -> bool:
+    return any(key.name in OWN and key.parameter for key in config.bindings)
+
+
+class Plan:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.study: Study = self._build("Study", "")
+        # Shortening Study.runs on the command line leaves the other runs' bindings behind.
+        earlier = [config.resolve(old) for old, _ in config.replaced if old.key == Key("", "Study", "runs")]
+        self.scopes = {*self.study.runs, *(name for names in earlier for name in names)}
+        for key, binding in config.bindings.items():
+            require(
+                key.name not in OWN or not key.scope or (key.name == "Trial" and key.scope in self.scopes),
+                f"{binding.origin}: Study.runs has no {key.scope}.{suggest(key.scope, self.scopes)}",
+            )
+        self.jobs: list[Job] = []
+        self._replaced_by_init: set[str] = set()
+        for name in self.study.runs:
+            self.jobs += list(self._jobs(name))
+        names = [job.name for job in self.jobs]
+        for name in names:
+            require(names.count(name) == 1, f"The study has the run {name} twice. Remove the repeated value.")
+
+    def rehearse(self) -> Iterator[tuple[Job, Experiment]]:
+        """Build every run, so that a mistake in the last one does not wait for the first to finish."""
+        complaints: dict[str, str] = {}
+        excused = {binding.origin for binding in self._own_macros()}
+        for job in self.jobs:
+            try:
+                experiment = assemble(job.starting_from(None), strict=False)
+            except UsageError as error:
+                raise UsageError(f"In the run {job.name}: {error.message}") from None
+            found = experiment.usage.complaints()
+            complaints |= found
+            excused |= {binding.origin for binding in job.config.bindings.values()} - found.keys()
+            yield job, experiment
+        unused = [message for origin, message in complaints.items() if origin not in excused]
+        require(not unused, "\n".join(unused))
+
+    def _own_macros(self) -> list[Binding]:
+        values = [binding.value for key, binding in self.config.bindings.items() if key.name in OWN]
+        names = {link.name for link in links(values)}
+        return [binding for name, binding in self.config.macros.items() if name in names]
+
+    def _own_bindings(self, component: str, scope: str) -> dict[str, Binding]:
+        matching = [
+            b for key, b in self.config.bindings.items() if key.name == component and key.scope in ("", scope)
+        ]
+        return {binding.key.parameter: binding for binding in sorted(matching, key=_precedence)}
+
+    def _build(self, component: str, scope: str) -> Any:
+        bindings = self._own_bindings(component, scope)
+        try:
+            return make(component, **{name: self.config.resolve(b) for name, b in bindings.items()})
+        except UsageError as error:
+            raise UsageError(f"In the study{f' run {scope}' * bool(scope)}: {error.message}") from None
+
+    def _jobs(self, name: str) -> Iterator[Job]:
+        trial: Trial = self._build("Trial", name)
+        bindings = self._own_bindings("Trial", name)
+        if (
+            trial.pretraining
+            and INIT in self.config.bindings
+            and self.config.resolve(self.config.bindings[INIT])
+        ):
+            self._replaced_by_init.add(name)
+            return
+        base = self._base_config(name, trial, bindings)
+        seeds: Any = trial.seeds or self.study.seeds or [None]
+        grid = trial.grid or {}
+        keys = [read_key(text, bindings["grid"].origin) for text in grid]
+        for key in (*keys, *[SEED] * (seeds != [None])):
+            given = base.bindings.get(key)
+            require(not (given and given.from_command_line), f"{name} varies {key}, so --set cannot fix it.")
+        for values, seed in product(product(*grid.values()), seeds):
+            config = base.copy()
+            config.update(
+                Binding(k, v, f"{bindings['grid'].origin} ({k})") for k, v in zip(keys, values, strict=True)
+            )
+            if seed is not None:
+                config.update([Binding(SEED, seed, "Study.seeds")])
+            group = "-".join(
+                [name, *(_label(key, keys, value) for key, value in zip(keys, values, strict=True))]
+            )
+            yield Job(name, group, seed, config, self._parent(name, trial, group, seed))
+
+    def _base_config(self, name: str, trial: Trial, bindings: dict[str, Binding]) -> Config:
+        written = bindings["file"]
+        files = [trial.file] if isinstance(trial.file, str) else trial.file
+        config = Config.load(_find(file, written) for file in files)
+        config.update(self.config.imports.values())
+        overrides = []
+        for key, binding in self.config.bindings.items():
+            head, _, rest = key.scope.partition("/")
+            if key.name not in OWN and (head == name or head not in self.scopes):
+                overrides.append(
+                    (
+                        _precedence(binding, head == name),
+                        key._replace(scope=rest) if head == name else key,
+                        binding,
+                    )
+                )
+        config.update(replace(binding, key=key) for _, key, binding in sorted(overrides, key=lambda o: o[0]))
+        for text, factor in (trial.scale or {}).items():
+            origin = bindings["scale"].origin
+            key = read_key(text, origin)
+            value = config.resolve(config.bindings[key]) if key in config.bindings else None
+            require(isinstance(value, int | float), f"{origin}: {key} is not set to a number in {files[0]}.")
+            scaled: Any = value * factor
+            config.update(
+                [Binding(key, round(scaled) if isinstance(value, int) else scaled, f"{origin} ({key})")]
+            )
+        return config
+
+    def _parent(self, name: str, trial: Trial, group: str, seed: int | None) -> Job | None:
+        if trial.init is None or trial.init in self._replaced_by_init:
+            return None
+        candidates = [job for job in self.jobs if job.trial == trial.init]
+        require(candidates, f"{name} starts from {trial.init}, which is not before it in Study.runs.")
+        if len({job.seed for job in candidates}) > 1:
+            candidates = [job for job in candidates if job.seed == seed]
+        if len(candidates) > 1:  # a grid over both: each point continues its own
+            candidates = [
+                job
+                for job in candidates
+                if f"{group}-".startswith(f"{job.group.replace(job.trial, name, 1)}-")
+            ]
+        require(
+            len(candidates) == 1,
+            f"{group} has no single run of {trial.init} to start from. Give both the same seeds and grid.",
+        )
+        return candidates[0]
+
+
+def _find(file: str, binding: Binding) -> Path:
+    """Beside the study, or else in the working directory, which a name from the command line means."""
+    return find_file(
+        file,
+        Path() if Path(file).is_file() and not (binding.folder / file).is_file() else binding.folder,
+        binding.origin,
+    )
+
+
+def _precedence(binding: Binding, scoped: bool | None = None) -> tuple[bool, bool]:
+    """The command line outranks files; within each, a run's own binding outranks one for all."""
+    return binding.from_command_line, bool(binding.key.scope) if scoped is None else scoped
+
+
+def _label(key: Key, keys: list[Key], value: Any) -> str:
+    short = key.parameter or key.name
+    name = str(key) if sum((other.parameter or other.name) == short for other in keys) > 1 else short
+    text = value.name if isinstance(value, Reference) and not value.scope else str(value)
+    return re.sub(r"[^\w.=+-]+", "_", f"{name}={text}").strip("_")

@@ -1,0 +1,63 @@
+"""The settings that a study's file binds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cafm.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.errors import require
+from cafm.registry import settings
+
+
+@settings
+@dataclass
+class Study:
+    """Named runs, in order. A binding in the scope of a name is for that run; one without is for all.
+
+    seeds: each run is repeated with these, and the table gives means and deviations.
+    held_out: real data to score as a row of its own.
+    curves: the logged names to plot, where runs have them.
+    note: printed under the table.
+    """
+
+    runs: Sequence[str]
+    seeds: Sequence[int] | None = None
+    held_out: str | None = None
+    curves: Sequence[str] = ("generator/loss", "discriminator/adversarial", "discriminator/gradient_norm")
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        require(self.runs and len({*self.runs}) == len(self.runs), "Study.runs needs names, each only once.")
+        for name in self.runs:
+            require(
+                name.isidentifier() and name not in (GENERATOR, DISCRIMINATOR),
+                f"{name!r} cannot name a run, because it must serve as a gin scope of its own.",
+            )
+
+
+@settings
+@dataclass
+class Trial:
+    """One named run of a study, bound as `name/Trial`.
+
+    file: its gin file, or several, relative to the study's.
+    init: an earlier run whose weights it starts from.
+    grid: {'NAME': [values]}; the run is repeated for every combination.
+    scale: {'NAME': factor}; multiplies numbers of its file, whatever those are.
+    seeds: in place of the study's. Runs that start from it share it if it has only one.
+    pretraining: left out when the study is given an INIT, from which its successors then start.
+    """
+
+    file: str | Sequence[str]
+    init: str | None = None
+    grid: dict | None = None
+    scale: dict | None = None
+    seeds: Sequence[int] | None = None
+    pretraining: bool = False
+
+    def __post_init__(self) -> None:
+        lists = isinstance(self.grid, dict) and all(isinstance(v, list) and v for v in self.grid.values())
+        require(self.grid is None or lists, "Trial.grid must look like {'NAME': [value, ...], ...}.")
+        factors = isinstance(self.scale, dict) and all(
+            isinstance(v, int | float) for v in self.scale.values()
+        )
+        require(self.scale is None or factors, "Trial.scale must look like {'NAME': factor, ...}.")

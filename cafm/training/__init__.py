@@ -1,0 +1,1 @@
+"""From a configuration to a trained model. Start reading at `loop.py`."""

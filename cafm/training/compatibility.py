@@ -1,0 +1,91 @@
+"""Refuses combinations of components that would run but mean nothing."""
+
+from typing import TYPE_CHECKING, Any
+
+from cafm.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.errors import require
+from cafm.network import StagedNetwork
+from cafm.registry import spec_of
+from cafm.training.settings import Data, Run
+from cafm.weights.files import Stored
+from cafm.weights.tensors import CPU
+
+if TYPE_CHECKING:
+    from cafm.training.experiment import Experiment
+
+
+def check_combination(experiment: "Experiment") -> None:
+    run, updates = experiment.run, experiment.updates
+    objective, schedule = _name(run.objective), _name(run.schedule)
+    for player in updates.keys() - experiment.models.keys():
+        require(False, f"{schedule} updates a {player}, but {objective} has none. Change Run.schedule.")
+    require(
+        updates[GENERATOR],
+        f"G would never be updated in STEPS = {run.steps}. Raise STEPS, or lower WARMUP or Alternating.ratio.",
+    )
+    for player in experiment.models.keys() - updates.keys():
+        require(
+            False, f"{schedule} never updates the {player} of {objective}. Use Run.schedule = @Alternating()."
+        )
+    require(
+        DISCRIMINATOR in experiment.models or not (run.discriminator or run.discriminator_init),
+        f"{objective} has no discriminator, so Run.discriminator and Run.discriminator_init must be None.",
+    )
+    require(
+        not experiment.execution.recompute
+        or any(isinstance(n, StagedNetwork) for _, n in experiment.networks),
+        "Execution.recompute works on a network's stages, and this network lists none.",
+    )
+    _check_times(run)
+
+
+def _check_times(run: Run) -> None:
+    objective, times, sampler = _name(run.objective), _name(run.times), run.sampling.sampler
+    pairs = isinstance(run.times(2, CPU), tuple)
+    if not getattr(run.objective, "discrete", False):
+        require(
+            not pairs, f"{times} draws pairs of times for AFM, but {objective} needs one. Change Run.times."
+        )
+        require(
+            not getattr(sampler, "discrete", False),
+            f"{_name(sampler)} samples AFM models, not those of {objective}. Change Sampling.sampler.",
+        )
+        return
+    require(
+        pairs,
+        f"{objective} needs pairs of times, unlike {times}. Use Run.times = @FixedSteps() or @AnyStep().",
+    )
+    require(
+        getattr(sampler, "discrete", False),
+        f"A model of {objective} must be told where each step ends. Use Sampling.sampler = @Jumps().",
+    )
+    trained, sampled = getattr(run.times, "steps", None), getattr(sampler, "steps", None)
+    require(
+        trained in (None, sampled), f"{times}.steps is {trained}, but {_name(sampler)}.steps is {sampled}."
+    )
+
+
+def check_start(start: Stored, description: dict[str, Any], network: str, run: Run, data: Data) -> None:
+    """Starting weights mean something only in the space, and on the path, that they were trained for."""
+    require(
+        description["component"] == network,
+        f"{start.path} holds a {description['component']}, but this run's network is {network}. "
+        f"Add --set Run.network=@{description['component']}.",
+    )
+    shape = tuple(start.card["shape"] if start.card else description["arguments"]["shape"])
+    require(
+        shape == data.shape,
+        f"{start.path} is a model of samples shaped {shape}, but DATA and the codec give {data.shape}. "
+        "Set Shards.size or Data.codec to match, or start from other weights.",
+    )
+    ours = spec_of(run.interpolant).to_json()
+    theirs = start.card["interpolant"] if start.card else ours  # a public checkpoint does not say
+    require(
+        (theirs["component"], theirs["arguments"]) == (ours["component"], ours["arguments"]),
+        f"{start.path} was trained on the interpolant {theirs['component']} {theirs['arguments'] or ''}, "
+        f"but this run's is {ours['component']} {ours['arguments'] or ''}. Set Run.interpolant to match.",
+    )
+
+
+def _name(component: Any) -> str:
+    return type(component).__name__

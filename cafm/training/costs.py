@@ -1,0 +1,58 @@
+"""What a run will cost, judged before it starts."""
+
+import os
+import shutil
+from importlib.util import find_spec
+
+from torch import nn
+
+from cafm.contracts.training import GENERATOR
+from cafm.parallel.world import World
+from cafm.training.experiment import Experiment
+
+SMALLEST_COMPILED = 500_000  # parameters; below this, calling a compiled block costs as much as it saves
+WORK_WORTH_COMPILING = {"cpu": 3e11, "cuda": 1e13}  # parameters × samples on each rank
+
+
+def parameter_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def can_compile(device_type: str) -> bool:
+    if device_type == "cuda":
+        return bool(find_spec("triton") and (os.environ.get("CC") or shutil.which("gcc")))
+    return bool(shutil.which(os.environ.get("CXX", "g++")))
+
+
+def worth_compiling(experiment: Experiment, world: World) -> bool:
+    """Compiling takes a minute or two, which only a long run of a sizeable network wins back."""
+    parameters = parameter_count(experiment.models[GENERATOR])
+    work = parameters * experiment.run.steps * experiment.data.batch / world.size
+    return (
+        parameters >= SMALLEST_COMPILED
+        and work >= WORK_WORTH_COMPILING[world.device.type]
+        and all(world.gather(can_compile(world.device.type)))
+    )
+
+
+def outline(experiment: Experiment, ranks: int) -> str:
+    """The networks and the length of a run, with the number of G updates, which is easily overestimated."""
+    data, run = experiment.data, experiment.run
+    lines = []
+    for player, model in experiment.models.items():
+        names = " + ".join(
+            type(network).__name__ for owner, network in experiment.networks if owner == player
+        )
+        lines.append(
+            f"{player}: {names}, {parameter_count(model):,} parameters, {experiment.updates[player]:,} updates"
+        )
+    micro_batch = experiment.micro_batch(ranks)
+    split = f" = {ranks} ranks × {data.batch // ranks // micro_batch} × {micro_batch}" * (
+        micro_batch < data.batch
+    )
+    epochs = f", {run.steps * data.batch / data.info.count:,.1f} epochs" if data.info.count else ""
+    shape = " × ".join(map(str, data.shape))
+    heading = (
+        f"{type(run.objective).__name__} on {shape}: {run.steps:,} steps of batch {data.batch}{split}{epochs}"
+    )
+    return "\n  ".join([f"{heading}, {run.precision}", *lines])

@@ -1,0 +1,39 @@
+"""From a source's raw fields to what the networks see."""
+
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from cafm.contracts.data import Codec, Conditioner, Source
+from cafm.errors import require
+from cafm.registry import settings, supply
+
+
+@settings
+class Data:
+    """What a run learns from. `batch` is global; `dropout` is the share of samples that lose their condition."""
+
+    def __init__(
+        self,
+        source: Source,
+        codec: Codec,
+        conditioner: Callable[..., Conditioner],
+        batch: int,
+        dropout: float = 0.1,
+    ) -> None:
+        require(batch >= 1, "Data.batch (BATCH) must be at least 1.")
+        require(0 <= dropout <= 1, "Data.dropout must lie between 0 and 1.")
+        self.source, self.codec, self.batch, self.dropout = source, codec, batch, dropout
+        self.info = source.info
+        self.shape = tuple(codec.shape(self.info.shape))
+        self.conditioner: Conditioner = supply(
+            conditioner, classes=self.info.classes, class_names=self.info.class_names
+        )
+
+    def prepare(self, fields: TensorDict, device: torch.device) -> tuple[Tensor, TensorDict]:
+        """Samples in the flow's space, and their condition after dropout."""
+        x = fields["x"].to(device, non_blocking=True)
+        x = self.codec.encode(x if self.info.codec else self.codec.compress(x))
+        return x, self.conditioner(fields, torch.rand(len(x), device=device) < self.dropout)

@@ -1,0 +1,140 @@
+"""Builds everything that a configuration describes, short of giving the networks memory."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import gin
+from torch import nn
+
+from cafm.config.config import Config
+from cafm.config.syntax import Key
+from cafm.config.usage import Usage
+from cafm.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.errors import UsageError, require
+from cafm.generator import Generator
+from cafm.randomness import seeded
+from cafm.registry import component_of, supply
+from cafm.training.compatibility import check_combination, check_start
+from cafm.training.settings import Data, Execution, Optimizer, Run
+from cafm.weights.files import Stored, read_weights
+from cafm.weights.load import generator_description
+from cafm.weights.tensors import CPU, construct
+
+CONTEXT = ("shape", "classes", "output", "target_time")  # a network's arguments that the run supplies
+
+
+@dataclass
+class Builder:
+    """The `NetworkBuilder` that objectives and formulations receive."""
+
+    run: Run
+    shape: tuple[int, ...]
+    classes: int
+    networks: list[tuple[str, nn.Module]] = field(default_factory=list)  # with their players
+
+    def generator(self, **arguments: Any) -> Generator:
+        network = self._network(GENERATOR, self.run.network, "field", arguments)
+        return Generator(network, self.run.interpolant)
+
+    def discriminator(self, **arguments: Any) -> nn.Module:
+        factory = self.run.discriminator or self.run.network
+        name, parameters = component_of(factory).name, component_of(factory).parameters
+        require(
+            self.run.discriminator or "output" in parameters,
+            f"{name} has no parameter `output`, so it cannot be its own discriminator. "
+            "Set Run.discriminator to a network that returns one number for each sample.",
+        )
+        return self._network(DISCRIMINATOR, factory, "scalar", arguments)
+
+    def _network(
+        self, player: str, factory: Callable[..., nn.Module], output: str, arguments: dict[str, Any]
+    ) -> nn.Module:
+        component = component_of(factory)
+        require(component.kind == "network", f"@{component.name} is a {component.kind}, not a network.")
+        for name in arguments.keys() - component.parameters.keys():
+            raise UsageError(
+                f"This objective needs a network with a parameter `{name}`, unlike {component.name}."
+            )
+        offered = {"shape": self.shape, "classes": self.classes, "output": output, "target_time": False}
+        offered |= arguments
+        with gin.config_scope([player]), seeded(CPU, self.run.seed, "network", len(self.networks)):
+            network = construct(component.cls, lambda: supply(factory, **offered))
+        self.networks.append((player, network))
+        return network
+
+
+@dataclass
+class Experiment:
+    data: Data
+    run: Run
+    execution: Execution
+    models: dict[str, nn.Module]
+    networks: list[tuple[str, nn.Module]]
+    optimizers: dict[str, Optimizer]
+    start: Stored | None  # INIT's weights
+    usage: Usage
+
+    @cached_property
+    def updates(self) -> Counter[str]:
+        """How many steps each player gets."""
+        return Counter(map(self.run.schedule, range(self.run.steps)))
+
+    def micro_batch(self, ranks: int) -> int:
+        """The largest that is allowed and divides a rank's share of the batch."""
+        batch = self.data.batch
+        require(batch % ranks == 0, f"BATCH = {batch} cannot be shared equally among {ranks} ranks.")
+        share = batch // ranks
+        return next(
+            n for n in range(min(self.execution.micro_batch or share, share), 0, -1) if share % n == 0
+        )
+
+
+def assemble(config: Config, resumed: Config | None = None, strict: bool = True) -> Experiment:
+    """`resumed` is the saved configuration of a run that continues, and so no longer needs its INIT.
+
+    A study passes `strict=False`, since it judges unused bindings over all of its runs.
+    """
+    config = config.copy()
+    require(
+        any(key.name == "Run" for key in config.bindings),
+        "These gin files describe no run. Begin with a complete one, such as gin/small/fm.gin.",
+    )
+    with config.applied():
+        data: Data = gin.get_configurable("Data")()
+        if data.info.count and Key("", "epoch", "steps") not in config.bindings:
+            gin.bind_parameter("epoch.steps", data.info.count / data.batch)
+        run: Run = gin.get_configurable("Run")()
+        execution: Execution = gin.get_configurable("Execution")()
+        start = _inherit_architecture(config, run, data, resumed)
+        builder = Builder(run, data.shape, data.conditioner.classes)
+        models = run.objective.models(builder)
+        optimizers = {player: gin.get_configurable(f"{player}/Optimizer")() for player in models}
+        experiment = Experiment(
+            data, run, execution, models, builder.networks, optimizers, start, Usage(config)
+        )
+    if strict and (complaints := experiment.usage.complaints()):
+        raise UsageError("\n".join(complaints.values()))
+    with seeded(CPU, run.seed):
+        check_combination(experiment)
+    return experiment
+
+
+def _inherit_architecture(config: Config, run: Run, data: Data, resumed: Config | None) -> Stored | None:
+    """Take the network's size and settings from INIT."""
+    if run.init is None:
+        return None
+    name = component_of(run.network).name
+    if resumed:
+        saved = {k.parameter: resumed.resolve(b) for k, b in resumed.bindings.items() if k[:2] == ("", name)}
+        config.adopt(name, saved, GENERATOR, "this run's folder")
+        return None
+    start = read_weights(run.init)
+    if description := generator_description(start):
+        check_start(start, description, name, run, data)
+        arguments = description["arguments"].items()
+        plain = {key: value for key, value in arguments if key not in CONTEXT and not isinstance(value, dict)}
+        config.adopt(name, plain, GENERATOR, str(start.path))
+    return start

@@ -1,0 +1,97 @@
+"""A run's folder: one configuration, and one job at a time."""
+
+import json
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from cafm.config.config import Config
+from cafm.config.syntax import Key
+from cafm.config.usage import differences
+from cafm.errors import UsageError, require
+from cafm.files import write_text
+from cafm.parallel.world import World
+from cafm.weights.files import MODEL_FILE
+
+CONFIG_FILE = "config.gin"
+METRICS_FILE = "metrics.jsonl"
+SCORES_FILE = "scores.json"
+SUMMARY_FILE = "summary.json"
+CHECKPOINTS = "checkpoints"
+_HEADER = "# Written by cafm. To repeat this run: cafm train --gin=THIS_FILE --out ANOTHER_FOLDER\n\n"
+_ELSEWHERE = "Choose another folder with --out."
+
+
+@contextmanager
+def exclusive(folder: Path, world: World) -> Iterator[None]:
+    """The system releases the lock when its process ends, however that happens."""
+    with ExitStack() as stack:
+
+        def lock() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(folder / ".lock", timeout=0))
+            except Timeout:
+                raise UsageError(f"Another job is running in {folder}. {_ELSEWHERE}") from None
+
+        world.on_first(lock)
+        yield
+
+
+def saved_config(folder: Path) -> Config | None:
+    """The configuration of the run in `folder`, if one has got far enough to leave anything."""
+    require(not folder.is_file(), f"{folder} is a file. {_ELSEWHERE}")
+    path = folder / CONFIG_FILE
+    results = [
+        folder / MODEL_FILE,
+        folder / METRICS_FILE,
+        folder / SCORES_FILE,
+        folder / "results.csv",
+        *folder.glob(f"{CHECKPOINTS}/[!.]*"),
+    ]
+    has_results = any(result.exists() and result.stat().st_size for result in results)
+    ours = path.exists() and path.read_bytes().startswith(_HEADER.strip().encode())
+    require(
+        ours or not (has_results or path.exists()), f"{folder} holds files of something else. {_ELSEWHERE}"
+    )
+    return Config.load([path]) if has_results else None
+
+
+def require_same_run(folder: Path, saved: Config, current: Config) -> None:
+    changes = differences(saved, current)
+    before, now = (config.resolve(config.bindings[Key("", "Run", "steps")]) for config in (saved, current))
+    if now < before:
+        changes.append(f"STEPS was {before} and is now {now}, but it may only grow")
+    if changes:
+        lines = "".join(f"\n  {change}" for change in changes[:12])
+        raise UsageError(f"{folder} holds a run with another configuration. {_ELSEWHERE}{lines}")
+
+
+def begin(folder: Path, config: Config) -> None:
+    """Write `config.gin`, with a copy of each module that lay beside a gin file for it to import."""
+    for outdated in (SUMMARY_FILE, SCORES_FILE):
+        (folder / outdated).unlink(missing_ok=True)
+    write_text(folder / CONFIG_FILE, _HEADER + config.text())
+    for name, statement in config.imports.items():
+        source, copy = statement.folder / f"{name}.py", folder / f"{name}.py"
+        if name in sys.modules and source.is_file() and source.resolve() != copy.resolve():
+            shutil.copyfile(source, copy)
+
+
+def preview_path(folder: Path, step: int) -> Path:
+    return folder / "samples" / f"step-{step:09d}.png"
+
+
+def read_summary(folder: Path) -> dict[str, Any] | None:
+    """Present once a run has finished."""
+    path = folder / SUMMARY_FILE
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+
+
+def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    write_text(folder / SUMMARY_FILE, json.dumps({"format": 1, **summary}, indent=1) + "\n")

@@ -1,0 +1,114 @@
+"""What a run reports while it trains: `metrics.jsonl`, TensorBoard and the progress bar."""
+
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from cafm.files import write_text
+from cafm.parallel.world import World
+from cafm.training.folder import METRICS_FILE
+
+Row = dict[str, float]
+SECONDS_BETWEEN_LINES = 30  # of a progress bar that goes to a file
+
+
+class Meter:
+    """Averages numbers over steps and ranks. Only `flush` waits for the device."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.values: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, player: str, records: Iterable[Mapping[str, Tensor]]) -> None:
+        for record in records:
+            for name, value in record.items():
+                self.values[f"{player}/{name}"].append(value)
+
+    def flush(self) -> Row:
+        """The mean of each name's finite values since the last call; NaN if it had none."""
+        totals = []
+        for values in self.values.values():
+            stacked = torch.stack(values).double()
+            finite = stacked.isfinite()
+            totals.append(torch.stack([stacked.where(finite, 0).sum(), finite.sum()]))
+        sums, counts = self.world.sum(torch.stack(totals).cpu()).T
+        row = dict(zip(self.values, (sums / counts).tolist(), strict=True))
+        self.values.clear()
+        return row
+
+
+class Logs:
+    """Opened at the step that a run resumes from, which removes what an earlier attempt logged after it."""
+
+    def __init__(self, folder: Path, step: int, steps: int, batch: int) -> None:
+        path = folder / METRICS_FILE
+        kept = [row for row in read_metrics(path) if step and row["step"] <= step]
+        write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
+        self.file = path.open("a", encoding="utf-8")
+        self.board = SummaryWriter(str(folder), purge_step=step + 1 if step else 0)
+        self.batch, self.step, self.clock = batch, step, time.perf_counter()
+        layout = "{desc} {percentage:3.0f}% |{bar}| {n}/{total} [{elapsed}, {remaining} left{postfix}]"
+        self.bar = tqdm(desc=folder.name, initial=step, total=steps, bar_format=layout, smoothing=0.05)
+        if not getattr(self.bar.fp, "isatty", bool)():
+            self.bar.mininterval = SECONDS_BETWEEN_LINES
+        self.losses = ""
+
+    def advance(self) -> None:
+        if self.bar.update() and (rate := self.bar.format_dict["rate"]):
+            self.bar.set_postfix_str(f"{rate * self.batch:,.1f} images/s{self.losses}")
+
+    def write(self, step: int, row: Row) -> None:
+        now = time.perf_counter()
+        if step > self.step:
+            row = {**row, "images_per_second": (step - self.step) * self.batch / (now - self.clock)}
+        self.step, self.clock = step, now
+        finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        print(json.dumps({"step": step, **finite}), file=self.file, flush=True)
+        for name, value in finite.items():
+            if value is not None:
+                self.board.add_scalar(name, value, step)
+        losses = sorted(name for name in row if name.endswith("/loss"))
+        self.losses = "".join(f", {name[0].upper()} {row[name]:.3f}" for name in losses)
+        self.bar.set_postfix_str(
+            f"{row.get('images_per_second', 0):,.1f} images/s{self.losses}", refresh=False
+        )
+
+    def picture(self, step: int, picture: Image.Image) -> None:
+        self.board.add_image("samples", np.asarray(picture.convert("RGB")), step, dataformats="HWC")
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that a resumed run's logs have no gap."""
+        self.board.flush()
+
+    def close(self) -> None:
+        self.bar.close()
+        self.board.close()
+        self.file.close()
+
+
+class NoLogs(Logs):
+    """For every rank but the first."""
+
+    def __init__(self) -> None:
+        pass
+
+    def _ignore(self, *arguments: object) -> None:
+        pass
+
+    advance = write = picture = flush = close = _ignore  # type: ignore[assignment]
+
+
+def read_metrics(path: Path) -> list[dict[str, float]]:
+    """The rows of a `metrics.jsonl`, without a last line that a crash has cut short."""
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]

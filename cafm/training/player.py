@@ -1,0 +1,93 @@
+"""A model with its optimizer, clipping and moving average."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from cafm.contracts.training import value_at
+from cafm.parallel.layout import Layout
+from cafm.training.settings import Optimizer
+from cafm.weights.tensors import local, plain_name, tensors_of
+
+
+class Player:
+    """All state exists from the start, so a checkpoint is whole even before a player's first update."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, layout: Layout, average: nn.Module | None, decay: float
+    ) -> None:
+        self.model, self.optimizer, self.layout = model, optimizer, layout
+        self.average, self.decay = average, decay
+        self.parameters = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
+        self.trained, self.accumulating = layout.for_training(
+            model
+        )  # DDP ignores what is frozen when it wraps
+
+        # With β₁ = 0 the first moment is the gradient itself, which saves a quarter of the training state.
+        kinds = ["second_moment"] + ["first_moment"] * (optimizer.betas[0] > 0)
+        self.moments = {k: {name: torch.zeros_like(p) for name, p in self.parameters.items()} for k in kinds}
+        self.counts = torch.zeros(len(self.parameters), device=layout.world.device)
+        self.failures = torch.zeros(1, device=layout.world.device)  # the latest updates, if all were skipped
+
+        self._counts = list(self.counts)
+        self._moments = {kind: [local(m) for m in named.values()] for kind, named in self.moments.items()}
+        with torch.no_grad():
+            self._weights = [local(parameter.detach()) for parameter in self.parameters.values()]
+        if average:
+            averages = tensors_of(average)
+            self._averages = [local(averages[name]) for name in self.parameters]
+
+    def set_trainable(self, trainable: bool) -> None:
+        for parameter in self.parameters.values():
+            parameter.requires_grad_(trainable)
+
+    @torch.no_grad()
+    def update(self, step: int, micro_batches: int) -> dict[str, Tensor]:
+        """Apply the gradients summed over `micro_batches`, unless one is not finite. Never waits for a GPU."""
+        settings = self.optimizer
+        gradients = [
+            local(torch.zeros_like(p) if p.grad is None else p.grad) for p in self.parameters.values()
+        ]
+        squares = torch.stack(torch._foreach_norm(gradients)).square().sum()
+        norm = self.layout.sum_over_shards(squares).sqrt() / micro_batches
+        skip = (~norm.isfinite()).float()
+        if settings.clip or micro_batches > 1:
+            excess = (norm / settings.clip).clamp(min=1) if settings.clip else 1
+            torch._foreach_div_(gradients, micro_batches * excess)
+        adam(
+            self._weights,
+            gradients,
+            self._moments.get("first_moment", gradients),
+            self._moments["second_moment"],
+            [],
+            self._counts,
+            fused=True,
+            found_inf=skip,
+            decoupled_weight_decay=True,
+            amsgrad=False,
+            beta1=float(settings.betas[0]),
+            beta2=float(settings.betas[1]),
+            lr=value_at(settings.rate, step),
+            weight_decay=settings.weight_decay,
+            eps=settings.epsilon,
+            maximize=False,
+        )
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        self.failures.add_(1).mul_(skip)
+        if self.average:
+            torch._foreach_lerp_(self._averages, self._weights, 1 - self.decay)
+            for ours, theirs in zip(self.average.buffers(), self.model.buffers(), strict=True):
+                ours.copy_(theirs)
+        return {"gradient_norm": norm, "skipped": skip}
+
+    def state(self) -> dict[str, Tensor]:
+        """Live tensors, under names that no layout changes."""
+        groups = {
+            "weights": tensors_of(self.model),
+            "average": tensors_of(self.average) if self.average else {},
+        }
+        named = {
+            f"{group}/{name}": t for group, ts in (groups | self.moments).items() for name, t in ts.items()
+        }
+        return {**named, "updates": self.counts, "failures": self.failures}

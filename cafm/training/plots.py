@@ -1,0 +1,107 @@
+"""Previews of models whose samples are vectors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor, nn
+
+from cafm.contracts.data import Condition
+from cafm.generator import interpolate
+from cafm.model import Model
+from cafm.registry import spec_of
+from cafm.sampling.field import GuidedField
+
+PATHS = 60
+RESOLUTION = 64
+
+
+def scatter(real: Tensor, generated: Tensor, step: int) -> Image.Image:
+    """The first two coordinates."""
+    figure = Figure(figsize=(3.6, 3.6), layout="constrained")
+    reach = 1.25 * float(real.flatten(1)[:, :2].abs().max())
+    axes = figure.add_subplot(
+        title=f"step {step:,}", xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal"
+    )
+    for points, color, label in ((real, "silver", "data"), (generated, "tab:blue", "generated")):
+        axes.scatter(points.flatten(1)[:, 0], points.flatten(1)[:, 1], s=2, color=color, label=label)
+    axes.legend(loc="upper right", markerscale=4, fontsize="small")
+    return _rendered(figure)
+
+
+@torch.no_grad()
+def flow_in_one_dimension(
+    model: Model, discriminator: nn.Module | None, real: Tensor, conditions: Sequence[Condition], step: int
+) -> Image.Image:
+    """As in the paper's Figure 2: the true flow, G's trajectories, D's potential, and the samples."""
+    reach = max(3.0, 1.2 * float(real.abs().max()))
+    figure = Figure(figsize=(3.6, 10 if discriminator else 7.6), layout="constrained")
+    figure.suptitle(f"step {step:,}")
+    *maps, histogram = figure.subplots(4 if discriminator else 3)
+    for axes, title in zip(
+        maps, ("flow: density of $x_t$", "G's trajectories", "D's potential"), strict=False
+    ):
+        axes.set(title=title, xlim=(1, 0), ylim=(-reach, reach), xlabel="t (noise → data)")
+    edges, times = torch.linspace(-reach, reach, RESOLUTION + 1), torch.linspace(0, 1, RESOLUTION)
+    area: dict[str, Any] = {"extent": (0, 1, -reach, reach), "origin": "lower", "aspect": "auto"}
+
+    data = real.repeat(10, 1)
+    noise = torch.randn_like(data)
+    noised = (interpolate(model.generator.interpolant, data, noise, t[None])[0] for t in times)
+    density = torch.stack([x.histogram(edges).hist for x in noised], dim=1).sqrt()
+    for axes, alpha in zip(maps, (1, 0.35), strict=False):
+        axes.imshow(density, cmap="Greys", alpha=alpha, **area)
+
+    paths = _trajectories(model, conditions[:PATHS])
+    maps[1].plot(list(paths), torch.stack(list(paths.values())).cpu(), color="tab:blue", linewidth=0.5)
+    if discriminator:
+        potential = _potential(model, discriminator, (edges[1:] + edges[:-1]) / 2, times)
+        bound = float(potential.abs().max())
+        figure.colorbar(maps[2].imshow(potential, cmap="coolwarm", vmin=-bound, vmax=bound, **area))
+
+    histogram.hist(real[:, 0], edges, density=True, color="silver", label="data")
+    generated = model.sample(conditions)[:, 0].nan_to_num().clamp(-reach, reach).cpu()
+    histogram.hist(generated, edges, density=True, histtype="step", label="generated")
+    histogram.set(title="samples", yticks=[])
+    histogram.legend(fontsize="small")
+    return _rendered(figure)
+
+
+def _trajectories(model: Model, conditions: Sequence[Condition]) -> dict[float, Tensor]:
+    """Where the model's own sampler takes evenly spread noise, by time."""
+    visited: dict[float, Tensor] = {}
+
+    class Recording(GuidedField):
+        def __call__(self, x: Tensor, t: float, target: float | None = None) -> Tensor:
+            visited[t] = x[:, 0]
+            return super().__call__(x, t, target)
+
+    field = Recording(model.generator, model.sampling.replace(guidance=1), model.condition(conditions))
+    like = next(model.generator.parameters())
+    quantiles = (torch.arange(len(conditions), device=like.device, dtype=like.dtype) + 0.5) / len(conditions)
+    start = torch.special.ndtri(quantiles)[:, None]
+    visited[0.0] = model.sampling.sampler(field, start, lambda: torch.randn_like(start))[:, 0]
+    return visited
+
+
+def _potential(model: Model, discriminator: nn.Module, positions: Tensor, times: Tensor) -> Tensor:
+    like = next(model.generator.parameters())
+    x, t = (
+        axis.flatten().to(like.device, like.dtype) for axis in torch.meshgrid(positions, times, indexing="ij")
+    )
+    inputs = x[:, None], t, model.condition([None] * len(x))
+    if spec_of(discriminator).kind == "formulation":
+        values = discriminator(*inputs, torch.zeros_like(x)[None, :, None]).potential
+    else:
+        values = discriminator(*inputs)
+    return values.view(len(positions), len(times)).cpu()
+
+
+def _rendered(figure: Figure) -> Image.Image:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

@@ -1,0 +1,79 @@
+"""Pictures of a model in training, always from the same noise."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from cafm.contracts.data import Cursor
+from cafm.model import Model
+from cafm.pictures import grid, is_image
+from cafm.randomness import seeded
+from cafm.training.data import Data
+from cafm.weights.tensors import CPU
+
+POINTS = 2000  # in a plot of vectors
+SEARCHED = 2000  # real samples among which examples of each class are sought
+
+
+class Previews:
+    def __init__(self, data: Data, model: Model, count: int | None) -> None:
+        self.data, self.model, self.count = data, model, count
+
+    def draw(self, step: int, discriminator: nn.Module | None) -> Image.Image:
+        count = self.count or preview_count(self.data, self.model.device)
+        conditions = self.model.conditioner.examples(count)
+        if is_image(self.data.info.shape):
+            return grid(self.model.sample(conditions))
+        from cafm.training import plots  # matplotlib is slow to import
+
+        if self.data.shape == (1,):
+            return plots.flow_in_one_dimension(self.model, discriminator, self._real, conditions, step)
+        return plots.scatter(self._real, self.model.sample(conditions).cpu(), step)
+
+    def overview(self, paths: Sequence[Path]) -> Image.Image | None:
+        """For vectors, up to six previews side by side, from early in training to now."""
+        if is_image(self.data.info.shape):
+            return None
+        chosen = sorted({round(i * (len(paths) - 1) / 5) for i in range(6)})
+        return Image.fromarray(np.hstack([np.asarray(Image.open(paths[i])) for i in chosen]))
+
+    @cached_property
+    def _real(self) -> Tensor:
+        return _decoded(self.data, _first_samples(self.data, POINTS))
+
+
+def preview_count(data: Data, device: torch.device) -> int:
+    if not is_image(data.info.shape):
+        return POINTS
+    return 100 if math.prod(data.info.shape) <= 3 * 32 * 32 else 16 if device.type == "cuda" else 4
+
+
+def real_picture(data: Data, count: int) -> Image.Image:
+    """Real images arranged like a preview, class for class where there are few classes."""
+    few_classes = 0 < data.conditioner.classes <= count
+    fields = _first_samples(data, SEARCHED if few_classes and count >= 100 else count)
+    unused = list(range(len(fields)))
+    labels = fields["label"].tolist() if few_classes else [None] * len(fields)
+    chosen = []
+    for wanted in data.conditioner.examples(count):
+        chosen.append(next((index for index in unused if labels[index] == wanted), unused[0]))
+        unused.remove(chosen[-1])
+    return grid(_decoded(data, fields[chosen]))
+
+
+def _first_samples(data: Data, count: int) -> TensorDict:
+    with closing(data.source.batches(Cursor(seed=0, batch=count))) as batches:
+        return next(batches)
+
+
+def _decoded(data: Data, fields: TensorDict) -> Tensor:
+    with seeded(CPU, "real"):
+        return data.codec.decode(data.prepare(fields, CPU)[0])

@@ -1,0 +1,114 @@
+"""The settings that a training file binds, besides those of `Data` and of the components."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+import gin
+from torch import nn
+
+from cafm.contracts.flow import Interpolant, TimeSampler
+from cafm.contracts.training import Curve, Objective, Schedule
+from cafm.errors import require
+from cafm.evaluation import Evaluation
+from cafm.parallel.layout import Parallel
+from cafm.precision import Precision
+from cafm.registry import settings
+from cafm.sampling import Sampling
+from cafm.training.data import Data
+
+__all__ = ["Data", "Execution", "Optimizer", "Run"]
+
+
+@settings
+@dataclass
+class Run:
+    """What is trained, and how. A step is one update of either network.
+
+    network: G, and also D unless `discriminator` is set. The scope `discriminator/` reaches D alone.
+    init: G's starting weights, as a run's folder or a checkpoint.
+    discriminator_init: D's starting weights. Without them D starts from `init`.
+    ema: the decay, per update of G, of the average that becomes the model.
+    """
+
+    network: Callable[..., nn.Module]
+    objective: Objective
+    schedule: Schedule
+    interpolant: Interpolant
+    times: TimeSampler
+    sampling: Sampling
+    steps: int
+    discriminator: Callable[..., nn.Module] | None = None
+    init: str | None = None
+    discriminator_init: str | None = None
+    ema: float = 0.99
+    seed: int = 0
+    precision: Precision = "float32"
+    evaluation: Evaluation | None = None
+
+    adjustable = ("steps",)  # upwards only, which the run's folder checks
+
+    def __post_init__(self) -> None:
+        require(self.steps >= 1, "Run.steps (STEPS) must be at least 1.")
+        require(0 <= self.ema < 1, "Run.ema must be at least 0 and below 1.")
+
+
+@settings
+@dataclass
+class Optimizer:
+    """AdamW for one player: bind it as `generator/Optimizer` or `discriminator/Optimizer`, or for both.
+
+    clip: the largest norm that the whole gradient may have.
+    """
+
+    rate: float | Curve = 1e-4
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: float = 0.0
+    epsilon: float = 1e-8
+    clip: float | None = None
+
+    def __post_init__(self) -> None:
+        require(callable(self.rate) or self.rate >= 0, "Optimizer.rate cannot be negative.")
+        require(all(0 <= beta < 1 for beta in self.betas), "Optimizer.betas must be at least 0 and below 1.")
+        require(self.clip is None or self.clip > 0, "Optimizer.clip must be positive, or None.")
+        require(self.weight_decay >= 0 < self.epsilon, "Optimizer needs weight_decay ≥ 0 and epsilon > 0.")
+
+
+@settings
+@dataclass
+class Execution:
+    """How a run uses its machines. Any of these may change when it resumes.
+
+    micro_batch: the most samples that one device handles at once; None for its whole share.
+    shard_ranks: how many ranks share one copy under FSDP; by default those of one node.
+    recompute: activation checkpointing, which trades time for memory.
+    compile: None compiles the blocks when the run is long enough to gain from it.
+    keep: how many checkpoints stay on disk.
+    previews: how many samples a preview shows; by default fewer of large ones.
+    """
+
+    micro_batch: int | None = None
+    parallel: Parallel = "ddp"
+    shard_ranks: int | None = None
+    recompute: bool = False
+    compile: bool | None = None
+    checkpoint_every: int = 1000
+    keep: int = 2
+    log_every: int = 100
+    preview_every: int | None = 1000
+    previews: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require(
+                type(value) is not int or value >= 1, f"Execution.{name} must be at least 1, not {value}."
+            )
+
+
+Execution.adjustable = tuple(field.name for field in fields(Execution))  # type: ignore[attr-defined]
+
+
+@gin.register(module="cafm")
+def epoch(steps: float | None = None) -> float:
+    """In a gin file, `@epoch()` is the number of steps in one pass over the data."""
+    require(steps, "@epoch() needs data whose size is known. Count in steps, or set epoch.steps.")
+    return steps or 0

@@ -1,0 +1,114 @@
+"""The players of a run, and one step."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from cafm.contracts.training import GENERATOR, Batch
+from cafm.model import Model
+from cafm.parallel.layout import Layout
+from cafm.parallel.world import World
+from cafm.precision import autocast, storage_type, tensor_cores
+from cafm.randomness import reseed
+from cafm.training.costs import worth_compiling
+from cafm.training.experiment import Experiment
+from cafm.training.player import Player
+from cafm.training.start import fill_networks
+from cafm.weights.tensors import allocate, local, tensors_of
+
+Numbers = dict[str, Tensor]  # scalars, left on the device until they are logged
+
+
+class Trainer:
+    def __init__(self, experiment: Experiment, world: World, resuming: bool = False) -> None:
+        """With `resuming`, the tensors of `state()` are left for a checkpoint to fill."""
+        self.run, self.data, self.world = experiment.run, experiment.data, world
+        self.dtype = storage_type(self.run.precision)
+        self.micro_batch = experiment.micro_batch(world.size)
+        self.accumulation = self.data.batch // world.size // self.micro_batch
+        self.noise_scale = self.run.sampling.noise_scale_for(self.data.shape)
+        execution, models = experiment.execution, experiment.models
+        compiled = worth_compiling(experiment, world) if execution.compile is None else execution.compile
+        self.layout = Layout(world, execution.parallel, execution.shard_ranks, execution.recompute, compiled)
+
+        average: Any = copy.deepcopy(models[GENERATOR]).eval().requires_grad_(False)  # before any sharding
+        for model in (*models.values(), average):
+            self.layout.arrange(model.to(self.dtype), trained=model is not average)
+        for network in (*(network for _, network in experiment.networks), average.network):
+            allocate(network, world.device)
+        for module in (*models.values(), self.run.objective):
+            if isinstance(module, nn.Module):
+                module.to(world.device, self.dtype)
+        if not resuming:
+            fill_networks(experiment)
+            for ours, theirs in zip(
+                *(tensors_of(m).values() for m in (average, models[GENERATOR])), strict=True
+            ):
+                local(ours).copy_(local(theirs))
+
+        self.players = {
+            name: Player(
+                model,
+                experiment.optimizers[name],
+                self.layout,
+                average if name == GENERATOR else None,
+                self.run.ema,
+            )
+            for name, model in models.items()
+        }
+        self.model = Model(
+            average, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling
+        )
+        self._active: str | None = None
+
+    def micro_batches(self, step: int, fields: TensorDict) -> Iterator[Batch]:
+        """Each draws from its own place in the global batch, so accumulating equals using more ranks."""
+        device = self.world.device
+        parts = fields.split(self.micro_batch) if self.accumulation > 1 else [fields]
+        for index, part in enumerate(parts, start=self.world.rank * self.accumulation):
+            reseed(device, self.run.seed, step, index)
+            x, condition = self.data.prepare(part, device)
+            times = self.run.times(len(x), device)
+            t, *target = (time.to(self.dtype) for time in (times if isinstance(times, tuple) else [times]))
+            noise = torch.empty_like(x).normal_(std=self.noise_scale)
+            yield Batch(x.to(self.dtype), noise.to(self.dtype), t, condition, *target)
+
+    def step(self, step: int, batches: Iterable[Batch]) -> tuple[str, list[Numbers]]:
+        """Update the player whose turn it is. Returns its name and what there is to log."""
+        name = self.run.schedule(step)
+        player = self.players[name]
+        models = self.activate(name)
+        records = []
+        with tensor_cores(self.run.precision, self.world.device):
+            for count, batch in enumerate(batches, start=1):
+                with player.accumulating() if count < self.accumulation else nullcontext():
+                    with autocast(self.run.precision, self.world.device):
+                        losses = self.run.objective(name, models, batch, step)
+                    first, *others = losses.terms.values()
+                    total = sum(others, first)
+                    # A loss that is not finite spoils the gradient, so that every rank skips the update.
+                    total.backward(total.detach() * 0 + 1)
+                numbers = {"loss": total, **losses.terms, **losses.statistics}
+                records.append({key: value.detach() for key, value in numbers.items()})
+        return name, [*records, player.update(step, len(records))]
+
+    def activate(self, name: str | None) -> dict[str, nn.Module]:
+        """Freeze all players but one, and give the modules to call."""
+        if name != self._active:
+            self._active = name
+            for other, player in self.players.items():
+                player.set_trainable(other == name)
+        return {other: p.trained if other == name else p.model for other, p in self.players.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        groups = {name: player.state() for name, player in self.players.items()}
+        if isinstance(self.run.objective, nn.Module):
+            groups["objective"] = tensors_of(self.run.objective)
+        return {
+            f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()
+        }
