@@ -1,0 +1,39 @@
+"""Measure speed and memory on this machine, against a baseline in the same run."""
+
+import argparse
+import json
+from importlib import import_module
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Each benchmark is a module of cafm.bench with `run(**its options)` and `describe(result)`."""
+    benchmarks = parser.add_subparsers(title="benchmarks", dest="benchmark", required=True)
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        benchmark = benchmarks.add_parser(name, help=summary, description=summary)
+        benchmark.add_argument("--json", action="store_true", help="print the result as JSON")
+        return benchmark
+
+    step = add("step", "a cycle of 16 D steps and one G step, against the paper's algorithm")
+    step.add_argument("--model", default="SiT-B/2", help="MLP, SiT-B/2, JiT-H/16, ... (default: %(default)s)")
+    step.add_argument("--batch", type=positive, default=2)
+    step.add_argument(
+        "--precision", choices=["float32", "tf32", "bf16"], help="ours; the baseline keeps TF32"
+    )
+    step.add_argument("--rounds", type=positive, default=3, help="timed steps of each kind")
+    step.add_argument("--set", dest="overrides", action="append", default=[], metavar="NAME=VALUE")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+def run(options: argparse.Namespace) -> None:
+    benchmark = import_module(f"cafm.bench.{options.benchmark}")
+    arguments = {
+        name: value for name, value in vars(options).items() if name not in ("run", "benchmark", "json")
+    }
+    result = benchmark.run(**arguments)
+    print(json.dumps(result, indent=2) if options.json else benchmark.describe(result))
