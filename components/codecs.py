@@ -139,7 +139,7 @@ class VAE:
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"The VAE {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\nGive a name "
-                "on the Hugging Face Hub, or a folder with config.json and diffusion_pytorch_model.safetensors."
+                "on the Hugging Face Hub, or a folder with config.json and weights as safetensors."
             ) from error
 
 

@@ -1,10 +1,10 @@
 """Samples from WebDataset shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
-from pathlib import Path
+from itertools import chain, islice
+from typing import Literal
 
 import numpy as np
 from PIL import Image
@@ -17,45 +17,69 @@ from cafm.data.batches import Delivery, Tally
 from cafm.data.images import Unreadable
 from cafm.data.index import Index
 from cafm.data.indexed import indexed_batches
-from cafm.data.locate import Location, locate
-from cafm.data.samples import Decoder, Sample, collate, payload_of, text_of
-from cafm.data.tars import decompressor
+from cafm.data.locate import BUILT_IN, Location, locate
+from cafm.data.remote import shown
+from cafm.data.samples import Decoder, Sample, collate, payload_of, raw_label, text_of
+from cafm.data.streams import StreamFeed, stream_records
+from cafm.data.tars import Record
 from cafm.data.workers import default_workers
 from cafm.errors import UsageError, require
+
+NO_DATA = "Set DATA to a folder of shards, which `cafm pack` makes."
+PROBED = 32  # shards without a manifest are judged by this many of their first samples
 
 
 @cafm.register("source")
 class Shards:
-    """WebDataset shards: every sample once per epoch, in an order fixed by the seed."""
+    """WebDataset shards: every sample once per epoch, in an order fixed by the seed.
+
+    path: a folder, file, glob, brace pattern or URL; "digits" and "digits-test" are built in.
+    size: the side that the run expects. Packed shards must have it; others are cropped to it.
+    classes: their number, where no manifest states it; 0 ignores labels.
+    channels: 1 or 3, to convert the images.
+    captions: whether batches have "text"; by default, if there are captions and no labels.
+    max_corrupt: the share of corrupt samples beyond which the run stops.
+    """
 
     adjustable = ("workers", "max_corrupt")
 
     def __init__(
         self,
-        path: str | None = "digits",
+        path: str | Sequence[str] | None = "digits",
         size: int | None = None,
         classes: int | None = None,
         workers: int | None = None,
-        channels: int | None = None,
+        channels: Literal[1, 3] | None = None,
         captions: bool | None = None,
         max_corrupt: float = 0.01,
     ) -> None:
+        require(size is None or size > 0, f"Shards.size must be positive, not {size}.")
+        require(min(classes or 0, workers or 0) >= 0, "Shards.classes and Shards.workers cannot be negative.")
+        require(0 <= max_corrupt <= 1, f"Shards.max_corrupt is a share from 0 to 1, not {max_corrupt}.")
         self.path, self.size, self.classes, self.channels = path, size, classes, channels
         self.workers = default_workers() if workers is None else workers
         self.captions, self.max_corrupt = captions, max_corrupt
+        self.name = shown(path) if isinstance(path, str) else "DATA"
 
     @cached_property
     def info(self) -> DataInfo:
-        if self.path is None:
-            require(self.size, "Set DATA to a folder of shards, which `cafm pack` makes.")
-            return DataInfo((self.channels or 3, self.size or 0, self.size or 0), self.classes or 0)
+        if self.path is None and self.size:
+            return DataInfo((self.channels or 3, self.size, self.size), self.classes or 0)
         manifest, decoder = self._location.manifest, self._decoder
-        names = tuple(manifest.class_names) if manifest and decoder.classes else ()
-        return DataInfo(decoder.shape, decoder.classes, names, len(self._index))
+        counts = [shard.count or 0 for shard in self._location.shards]
+        return DataInfo(
+            shape=manifest.shape if manifest and manifest.codec else decoder.shape,
+            classes=decoder.classes,
+            class_names=tuple(manifest.class_names) if manifest and decoder.classes else (),
+            count=len(self._index) if self._indexed else sum(counts) or None,
+            codec=manifest.codec if manifest else None,
+        )
 
     def batches(self, cursor: Cursor) -> Batches:
         tally = Tally(self.max_corrupt, self.info.count)
-        return indexed_batches(self._index, self._decoder, cursor, self.workers, tally)
+        if self._indexed:
+            return indexed_batches(self._index, self._decoder, cursor, self.workers, tally)
+        return StreamFeed(self._location.shards, self._decoder, cursor, self.workers, tally)
 
     def once(self, batch: int = 256) -> Iterator[TensorDict]:
         """Every sample once, in stored order. Corrupt samples are counted and left out."""
@@ -65,7 +89,7 @@ class Shards:
 
     def _samples(self) -> Iterator[Sample]:
         tally = Tally(self.max_corrupt, self.info.count)
-        for record in self._index:
+        for record in self._records():
             try:
                 yield self._decoder(record)
                 tally.add(1, ())
@@ -73,29 +97,93 @@ class Shards:
                 tally.add(1, [(record.name, str(error))])
         tally.report()
 
+    def _records(self) -> Iterator[Record]:
+        if self._indexed:
+            return iter(self._index)
+        return chain.from_iterable(map(stream_records, self._location.shards))
+
     @cached_property
     def _location(self) -> Location:
         if self.path is None:
-            raise UsageError("Set DATA to a folder of shards, which `cafm pack` makes.")
+            raise UsageError(NO_DATA)
         return locate(self.path)
 
     @cached_property
+    def _indexed(self) -> bool:
+        return self._location.seekable or self.name in BUILT_IN
+
+    @cached_property
     def _index(self) -> Index:
-        shards = self._location.shards
-        contents = [open_(Path(s.name)).read() for s in shards if (open_ := decompressor(s.name))]
-        return Index(shards, contents)
+        return Index(self._location.shards, in_memory=self.name in BUILT_IN)
 
     @cached_property
     def _decoder(self) -> Decoder:
         manifest = self._location.manifest
-        classes = len(manifest.class_names) if manifest else self.classes or self._index.classes
-        x: Image.Image | np.ndarray | None = None
-        for record in self._index:
-            with suppress(Unreadable):
+        records = list(islice(self._records(), PROBED))
+        classes = self._count_classes(records)
+        captioned = manifest.captions if manifest else any(map(_has_caption, records))
+        require(captioned or not self.captions, f"{self.name} has no captions. Add them with `cafm pack`.")
+        captions = captioned and not classes if self.captions is None else self.captions
+        shape, dtype = self._stored_form(records)
+        if manifest and self.size:
+            require(
+                manifest.shape[1:] == (self.size, self.size),
+                f"{self.name} was packed at size {manifest.shape[-1]}, but the run's size is {self.size}. "
+                f"Pack the images again with --size {self.size}, or set Shards.size={manifest.shape[-1]}.",
+            )
+        if dtype == "uint8" and len(shape) == 3:
+            shape = (self.channels or shape[0], self.size or shape[1], self.size or shape[2])
+        require(
+            len(shape) in (1, 3) or (manifest and manifest.codec),
+            f"{self.name} holds arrays of shape {shape}. Latents need their manifest.json.",
+        )
+        return Decoder(shape, dtype, classes, captions, crop=bool(self.size), to_grey=self.channels == 1)
+
+    def _count_classes(self, records: Sequence[Record]) -> int:
+        if self._location.manifest and self.classes != 0:
+            return len(self._location.manifest.class_names)
+        if self.classes is not None:
+            return self.classes
+        labelled = any(map(_has_label, records))
+        if self._location.remote:
+            require(
+                not labelled,
+                f"{self.name} has labels, but no manifest says how many classes there are. "
+                "Set Shards.classes to their number, or to 0 to ignore them.",
+            )
+            return 0
+        require(
+            self._index.classes or not labelled,
+            f"The labels in {self.name} are not class numbers. Have `cafm pack` number them, "
+            "or set Shards.classes=0 to ignore them.",
+        )
+        return self._index.classes
+
+    def _stored_form(self, records: Sequence[Record]) -> tuple[tuple[int, ...], str]:
+        """The shape and type of the first readable sample, in colour if any of the others is."""
+        forms, reason = [], ""
+        for record in records:
+            try:
                 x = payload_of(record)
-                break
-        require(x is not None, f"{self.path} holds no readable sample.")
-        x = images.to_array(x, self.channels or 3) if isinstance(x, Image.Image) else np.asarray(x)
-        shape = (len(x), self.size, self.size) if self.size else x.shape
-        captions = not classes and text_of(record) is not None if self.captions is None else self.captions
-        return Decoder(shape, x.dtype.name, classes, captions, bool(self.size), True)
+            except Unreadable as error:
+                reason = f"{record.name}: {error}"
+                continue
+            x = images.from_array(x) if isinstance(x, np.ndarray) and images.is_picture(x) else x
+            x = images.to_array(x, len(x.getbands())) if isinstance(x, Image.Image) else x
+            forms.append((x.shape, x.dtype.name))
+            if self._location.manifest or x.shape[:1] != (1,):
+                return forms[-1]
+        require(forms, f"None of the first samples in {self.name} can be read. {reason}.")
+        return forms[0]
+
+
+def _has_caption(record: Record) -> bool:
+    with suppress(Unreadable):
+        return text_of(record) is not None
+    return False
+
+
+def _has_label(record: Record) -> bool:
+    with suppress(Unreadable):
+        return raw_label(record) is not None
+    return False

@@ -30,6 +30,11 @@ class Cursor:
     ranks: int = 1
     saved: Sequence[Any] = ()  # on resuming, the `state()` of every rank that saved the checkpoint
 
+    @property
+    def share(self) -> range:
+        """This rank's positions within a global batch."""
+        return range(self.batch * self.rank // self.ranks, self.batch * (self.rank + 1) // self.ranks)
+
 
 class Batches(Protocol):
     """Endless TensorDicts on the CPU with "x" (uint8 images, or floats) and "label" (int64) or "text"."""

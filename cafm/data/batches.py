@@ -13,6 +13,8 @@ from tensordict import NonTensorStack, TensorDict
 from cafm.data.workers import follow_parent
 from cafm.errors import UsageError
 
+Corrupt = Sequence[tuple[str, str]]  # the name of each replaced sample, and what is wrong with it
+
 SHOWN = 10  # corrupt samples that are named in the log
 SETTLED = 10_000  # a share is taken of at least this many samples, so that an unlucky start stops nothing
 
@@ -24,15 +26,15 @@ class Delivery:
     """What a worker sends for one step. An error travels as a value, which keeps its message short."""
 
     columns: dict[str, Any]
-    corrupt: Sequence[tuple[str, str]] = ()  # the name of each replaced sample, and what is wrong with it
+    corrupt: Corrupt = ()
     error: str | None = None
+    turn: int = 0  # how far a stream has come in its list of shards
 
     @classmethod
-    def of(cls, columns: dict[str, np.ndarray], corrupt: Sequence[tuple[str, str]] = ()) -> "Delivery":
+    def of(cls, columns: dict[str, np.ndarray], corrupt: Corrupt = (), turn: int = 0) -> "Delivery":
         """With tensors, which reach the parent through shared memory."""
-        return cls(
-            {k: v.tolist() if k == "text" else torch.from_numpy(v) for k, v in columns.items()}, corrupt
-        )
+        values = {k: v.tolist() if k == "text" else torch.from_numpy(v) for k, v in columns.items()}
+        return cls(values, corrupt, turn=turn)
 
     def pin_memory(self) -> "Delivery":
         self.columns = {k: v if k == "text" else v.pin_memory() for k, v in self.columns.items()}
@@ -53,7 +55,7 @@ class Tally:
         self.read = self.replaced = 0
         self.names: set[str] = set()
 
-    def add(self, read: int, corrupt: Sequence[tuple[str, str]]) -> None:
+    def add(self, read: int, corrupt: Corrupt) -> None:
         self.read += read
         for name, reason in corrupt:
             if name not in self.names and len(self.names) < SHOWN:
@@ -84,9 +86,12 @@ class Feed:
         return self
 
     def __next__(self) -> TensorDict:
-        delivery = next(self.deliveries)
+        delivery = self.receive()
         self.tally.add(len(delivery.columns.get("x", ())), delivery.corrupt)
         return delivery.fields()
+
+    def receive(self) -> Delivery:
+        return next(self.deliveries)
 
     def state(self) -> Any:
         return None

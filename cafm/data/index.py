@@ -13,9 +13,11 @@ import numpy as np
 from tqdm import tqdm
 
 from cafm.data.images import Unreadable
+from cafm.data.locate import open_shard
 from cafm.data.manifest import Shard
+from cafm.data.remote import shown
 from cafm.data.samples import label_of
-from cafm.data.tars import BLOCK, PAYLOADS, Record, read_records
+from cafm.data.tars import BLOCK, Record, read_records
 from cafm.errors import UsageError, require
 from cafm.files import cache_folder, replacing
 
@@ -26,11 +28,12 @@ log = logging.getLogger(__name__)
 
 
 class Index:
-    """The samples of all shards, numbered in stored order. `contents` stands in for the files."""
+    """The samples of all shards, numbered in stored order. Compressed ones can be read only `in_memory`."""
 
-    def __init__(self, shards: Sequence[Shard], contents: Sequence[bytes] = ()) -> None:
-        self.shards, self.contents = shards, contents
-        tables = [scan(BytesIO(data), s.name) for s, data in zip(shards, contents, strict=False)]
+    def __init__(self, shards: Sequence[Shard], in_memory: bool = False) -> None:
+        self.shards = shards
+        self.contents = [_whole(shard) for shard in shards] if in_memory else []
+        tables = [scan(BytesIO(data), s.name) for s, data in zip(shards, self.contents, strict=False)]
         tables = tables or _tables([Path(shard.name) for shard in shards])
         self.counts = np.array([len(table) for table in tables])
         self.firsts = np.cumsum(self.counts) - self.counts
@@ -65,14 +68,16 @@ class Index:
 
 def scan(file: IO[bytes], name: str) -> np.ndarray:
     records = read_records(file, name, skip_payloads=True)
-    rows = [(r.start, r.end, _label(r)) for r in records if not PAYLOADS.isdisjoint(r.members)]
+    rows = [(r.start, r.end, _label(r)) for r in records]
     return np.array(rows, dtype=np.int64).reshape(-1, 3)
 
 
 def check_count(shard: Shard, count: int) -> None:
+    name = shown(shard.name)
+    require(count, f"The shard {name} holds no images (jpg, png, webp…) or .npy arrays.")
     require(
         shard.count in (None, count),
-        f"The shard {shard.name} has {count} samples, but its manifest says {shard.count}. Copy it again.",
+        f"The shard {name} has {count} samples, but its manifest says {shard.count}. Copy it again.",
     )
 
 
@@ -88,7 +93,7 @@ def table_of(shard: Path) -> np.ndarray:
     cached = cache_file(shard)
     with suppress(OSError, ValueError, EOFError):
         return np.load(cached)
-    with shard.open("rb") as file:
+    with open_shard(Shard(str(shard))) as file:
         table = scan(file, str(shard))
     with suppress(OSError), replacing(cached) as partial:  # without a cache, each start scans again
         np.save(partial, table)
@@ -104,6 +109,11 @@ def _tables(shards: list[Path]) -> list[np.ndarray]:
         s: table_of(s) for s in tqdm(turn, "indexing", unit="shard", delay=2, leave=False, disable=quiet)
     }
     return [tables[shard] for shard in shards]
+
+
+def _whole(shard: Shard) -> bytes:
+    with open_shard(shard) as file:
+        return file.read()
 
 
 def _label(record: Record) -> int:

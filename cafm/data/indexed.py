@@ -12,12 +12,11 @@ from cafm.data.batches import Delivery, Feed, Tally, loader_options
 from cafm.data.images import Unreadable
 from cafm.data.index import Index
 from cafm.data.order import Order
-from cafm.data.samples import Decoder, Sample, collate
+from cafm.data.samples import ATTEMPTS, Decoder, Sample, collate, too_many_in_a_row
 from cafm.errors import UsageError
 from cafm.randomness import derive_seed
 
 MEMORY_BYTES = 256 << 20  # data sets up to this size, both stored and decoded, are decoded only once
-ATTEMPTS = 100
 
 
 def indexed_batches(index: Index, decoder: Decoder, cursor: Cursor, workers: int, tally: Tally) -> Feed:
@@ -37,11 +36,12 @@ class Steps(Dataset):
         self.order = Order(index.counts, cursor.seed)
 
     def __getitem__(self, step: int) -> Delivery:
-        batch, rank, ranks = self.cursor.batch, self.cursor.rank, self.cursor.ranks
-        first, last = batch * rank // ranks, batch * (rank + 1) // ranks
+        share = self.cursor.share
         corrupt: list[tuple[str, str]] = []
         try:
-            columns = self.gather(self.order.take(step * batch + first, last - first), corrupt)
+            columns = self.gather(
+                self.order.take(step * self.cursor.batch + share.start, len(share)), corrupt
+            )
         except UsageError as error:
             return Delivery({}, corrupt, error.message)
         return Delivery.of(columns, corrupt)
@@ -56,7 +56,7 @@ class Steps(Dataset):
                 return self.decoder(record)
             except Unreadable as error:
                 corrupt.append((record.name, str(error)))
-        raise UsageError(f"{ATTEMPTS} samples in a row are corrupt; the last was {': '.join(corrupt[-1])}.")
+        raise too_many_in_a_row(*corrupt[-1])
 
     def _candidates(self, number: int) -> Iterator[int]:
         """The sample, then its stand-ins, which are the same on every rank and in every epoch."""

@@ -1,29 +1,174 @@
 """What DATA names: built-in data, a folder, a file, a glob, a brace pattern or URLs."""
 
-from dataclasses import dataclass
+import glob
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice
 from pathlib import Path
+from typing import IO
+from urllib.parse import unquote
 
-from cafm.data import manifest as manifests
-from cafm.data.manifest import Manifest, Shard
-from cafm.data.tars import SUFFIXES
-from cafm.errors import require
+from braceexpand import braceexpand
+
+from cafm.data.manifest import NAME, UNFINISHED, Manifest, Shard
+from cafm.data.remote import NotServed, is_url, open_url, shown
+from cafm.data.tars import SUFFIXES, decompressor
+from cafm.errors import UsageError, require, suggest
 
 BUILT_IN = {name: Path(__file__).parents[1] / "assets" / name for name in ("digits", "digits-test")}
+MAX_SHARDS = 1_000_000
+MAX_MANIFEST_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
 class Location:
     shards: list[Shard]
-    manifest: Manifest | None
+    manifest: Manifest | None  # describes the samples; the shards may be only some of those that it lists
+
+    @property
+    def remote(self) -> bool:
+        return any(is_url(shard.name) for shard in self.shards)
+
+    @property
+    def seekable(self) -> bool:
+        return not self.remote and not any(decompressor(shard.name) for shard in self.shards)
 
 
-def locate(data: str) -> Location:
-    folder = BUILT_IN.get(data) or Path(data).expanduser()
-    require(folder.is_dir(), f"There is no folder {data}.")
-    file = folder / manifests.NAME
-    manifest = Manifest.parse(file.read_bytes(), str(file)) if file.is_file() else None
-    if manifest:
-        return Location([Shard(str(folder / s.name), s.count, s.bytes) for s in manifest.shards], manifest)
-    shards = [Shard(str(path)) for path in sorted(folder.iterdir()) if path.name.lower().endswith(SUFFIXES)]
-    require(shards, f"{data} holds no shards. Make them with: cafm pack {data} OUT --size N")
-    return Location(shards, None)
+def locate(data: str | Sequence[str]) -> Location:
+    """The shards that `data` names, with what the manifests beside them say. `::` joins several parts."""
+    manifest_in = cache(_manifest_in)
+    listed = cache(lambda folder: {s.name: s for s in m.shards} if (m := manifest_in(folder)) else {})
+    shards: list[Shard] = []
+    described: dict[str, Manifest | None] = {}
+    for part in data.split("::") if isinstance(data, str) else data:
+        for name in _expand(part.strip()):
+            folder, file = _split(name)
+            names = [name] if file else [f"{folder}/{f}" for f in listed(folder) or _shards_in(folder)]
+            for path in names:
+                entry = listed(folder).get(_split(path)[1])
+                shards.append(_checked(replace(entry, name=path) if entry else Shard(path)))
+                described[folder if entry else path] = manifest_in(folder) if entry else None
+    require(shards, "DATA names no shards.")
+    (first, manifest), *others = described.items()
+    for other, its in others:
+        require(
+            _kind(manifest) == _kind(its),
+            f"{shown(first)} and {shown(other)} differ in size, classes or codec, "
+            "or only one has a manifest. Pack them together.",
+        )
+    return Location(list(dict.fromkeys(shards)), manifest)
+
+
+@contextmanager
+def open_shard(shard: Shard) -> Iterator[IO[bytes]]:
+    """The tar's bytes, wherever it lies and however it is compressed."""
+    with ExitStack() as stack:
+        if is_url(shard.name):
+            file = stack.enter_context(open_url(shard.name, shard.bytes))
+        else:
+            file = stack.enter_context(Path(shard.name).open("rb"))
+        decompress = decompressor(shown(shard.name))
+        yield stack.enter_context(decompress(file)) if decompress else file
+
+
+def is_shard(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
+
+
+def _expand(part: str) -> list[str]:
+    require(part, "DATA is empty. Set it to a folder of shards, which `cafm pack` makes.")
+    if part in BUILT_IN:
+        require(
+            not Path(part, NAME).exists(),
+            f"{part} names both built-in data and a folder here. Write ./{part} for the folder.",
+        )
+        return [str(BUILT_IN[part])]
+    part = unquote(part.removeprefix("file://")) if part.startswith("file://") else part
+    if not is_url(part) and _exists(part):
+        return [str(Path(part).expanduser())]
+    require(
+        is_url(part) or not re.match(r"pipe:|\w+://", part),
+        f"DATA may name local files and http(s) URLs, but not {part.partition(':')[0]}: addresses. "
+        "Mount the storage, or use its https address.",
+    )
+    try:
+        names = list(islice(braceexpand(part, escape=False), MAX_SHARDS + 1))
+    except ValueError:
+        raise UsageError(f"The braces in {shown(part)} do not pair up.") from None
+    require(len(names) <= MAX_SHARDS, f"{shown(part)} names more than the limit of {MAX_SHARDS:,} shards.")
+    return [match for name in names for match in ([name] if is_url(name) else _matches(name))]
+
+
+def _exists(name: str) -> bool:
+    try:
+        return Path(name).expanduser().exists()
+    except (OSError, RuntimeError):  # a long pattern is no valid name
+        return False
+
+
+def _matches(pattern: str) -> list[str]:
+    if _exists(pattern):
+        return [str(Path(pattern).expanduser())]
+    found = map(Path, sorted(glob.glob(str(Path(pattern).expanduser()), recursive=True)))  # noqa: PTH207
+    matches = [str(path) for path in found if is_shard(path.name) or (path / NAME).is_file()]
+    require(matches, f"There are no shards at {pattern}.{suggest(pattern, BUILT_IN)}")
+    return matches
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The folder, and the shard's file name unless the whole folder is meant."""
+    if is_url(name):
+        folder, _, file = shown(name).rpartition("/")
+        whole = file in ("", NAME) or folder.endswith("/") or "." not in file
+        return (shown(name).removesuffix(NAME).rstrip("/"), "") if whole else (folder, file)
+    path = Path(name)
+    if path.is_dir():
+        return name, ""
+    require(
+        path.name == NAME or path.name.lower().endswith(SUFFIXES),
+        f"{name} is no shard ({', '.join(SUFFIXES)}). Make shards with: cafm pack {name} OUT --size N",
+    )
+    return str(path.parent), "" if path.name == NAME else path.name
+
+
+def _manifest_in(folder: str) -> Manifest | None:
+    name = f"{folder}/{NAME}"
+    if is_url(folder):
+        try:
+            with open_url(name, pauses=(0, 0.5, 2)) as file:  # a wrong address should fail soon
+                return Manifest.parse(file.read(MAX_MANIFEST_BYTES), name)
+        except NotServed:
+            return None
+    if Path(name).is_file():
+        return Manifest.parse(Path(name).read_bytes(), name)
+    require(
+        not Path(folder, UNFINISHED).exists(),
+        f"{folder} is only partly packed. Repeat the `cafm pack` command to finish it.",
+    )
+    return None
+
+
+def _shards_in(folder: str) -> list[str]:
+    require(not is_url(folder), f"There is no {folder}/{NAME}. Name the shards, as in …/{{000..127}}.tar.")
+    names = sorted(path.name for path in Path(folder).iterdir() if is_shard(path.name))
+    require(names, f"{folder} holds no shards. Make them with: cafm pack {folder} OUT --size N")
+    return names
+
+
+def _checked(shard: Shard) -> Shard:
+    if not is_url(shard.name):
+        require(Path(shard.name).is_file(), f"The shard {shard.name} is missing. Copy or pack it again.")
+        size = Path(shard.name).stat().st_size
+        require(
+            shard.bytes in (None, size),
+            f"The shard {shard.name} has {size} bytes, but its manifest says {shard.bytes}: "
+            "it is cut or was replaced. Copy or pack it again.",
+        )
+    return shard
+
+
+def _kind(manifest: Manifest | None) -> object:
+    return manifest and (manifest.shape, manifest.class_names, manifest.codec)

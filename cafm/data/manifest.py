@@ -1,6 +1,7 @@
 """The file that describes a folder of shards."""
 
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from cafm.errors import UsageError, require
 from cafm.files import write_text
 
 NAME = "manifest.json"
+UNFINISHED = ".packing"  # a folder that exists until the manifest is written
 FORMAT, VERSION = "cafm-shards", 1
 
 
@@ -48,6 +50,8 @@ class Manifest:
             version = stored.pop("version")
             require(version == VERSION, f"{name} has version {version}, not {VERSION}. Update cafm.")
             shards = [Shard(**shard) for shard in stored["shards"]]
+            if not all(re.fullmatch(r"\w[\w.-]*", shard.name) for shard in shards):
+                raise ValueError("a shard's name is not a plain file name")
             return cls(**{**stored, "shape": tuple(stored["shape"]), "shards": shards})
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{name} is damaged ({error}). Copy or pack the data again.") from error

@@ -19,6 +19,7 @@ from cafm.errors import UsageError
 LABEL_NAMES = ("label", "cls", "class", "class_id")
 TEXT_NAMES = ("caption", "text", "txt", "prompt")
 MAX_CLASSES = 1_000_000
+ATTEMPTS = 100  # at replacing one corrupt sample
 
 
 class Sample(NamedTuple):
@@ -74,6 +75,10 @@ class Decoder:
         return images.to_array(image, channels)
 
 
+def too_many_in_a_row(name: str, reason: str) -> UsageError:
+    return UsageError(f"{ATTEMPTS} samples in a row are corrupt; the last was {name}: {reason}.")
+
+
 def collate(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
     first = samples[0]
     x = np.empty((len(samples), *first.x.shape), first.x.dtype)
@@ -91,21 +96,31 @@ def payload_of(record: Record) -> Image.Image | np.ndarray:
     """The sample's first image, or else its array."""
     found = sorted((name for name in record.members if name in PAYLOADS), key="npy".__eq__)
     if not found:
-        raise Unreadable("it has no image")
+        raise Unreadable("it has no image (in a tar, a sample's files must follow each other)")
     data = record.members[found[0]]
     return _read_array(data) if found[0] == "npy" else images.decode_image(data)
 
 
+def raw_label(record: Record) -> str | None:
+    """The label as written, which may be a name."""
+    if "cls" in record.members:
+        return record.members["cls"].decode("utf-8-sig", errors="replace").strip()
+    value = _from_json(record, LABEL_NAMES)
+    return str(value) if isinstance(value, int | float | str) else None
+
+
 def label_of(record: Record) -> int | None:
-    value = record.members["cls"] if "cls" in record.members else _from_json(record, LABEL_NAMES)
-    if not isinstance(value, int | bytes):
-        return None
-    try:
-        if 0 <= int(value) < MAX_CLASSES:
-            return int(value)
-    except ValueError:
-        pass
-    raise Unreadable(f"its label {str(value)[:40]} is no whole number from 0 to {MAX_CLASSES - 1:,}")
+    label = raw_label(record)
+    number = None if label is None else class_number(label)
+    if label is not None and number is None:
+        raise Unreadable(f"its label {label[:40]!r} is no whole number from 0 to {MAX_CLASSES - 1:,}")
+    return number
+
+
+def class_number(label: str) -> int | None:
+    """The number in "7" or "7.0", if it can be a class's."""
+    digits = label.removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) < 20 and int(digits) < MAX_CLASSES else None
 
 
 def text_of(record: Record) -> str | None:

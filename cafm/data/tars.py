@@ -23,6 +23,7 @@ END = bytes(2 * BLOCK)
 MAX_MEMBER_BYTES = 1 << 30
 PAYLOADS = EXTENSIONS | {"npy"}
 NOTES = frozenset({"cls", "txt", "json"})
+DOCUMENTS = frozenset({"readme", "license", "licence", "manifest", "metadata", "info", "stats", "classes"})
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".tar.gz": gzip.open,
     ".tgz": gzip.open,
@@ -59,6 +60,8 @@ def read_records(file: IO[bytes], shard: str, skip_payloads: bool = False) -> It
             key, field = base_plus_ext(name)
             extension = name.rpartition(".")[2].lower()
             if key is None or not (extension in PAYLOADS or extension in NOTES) or _is_litter(name):
+                continue
+            if extension in ("txt", "json") and key.rpartition("/")[2].lower() in DOCUMENTS:
                 continue
             if record is None or key != record.key:
                 if record:

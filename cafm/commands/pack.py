@@ -1,0 +1,83 @@
+"""Pack images into shuffled WebDataset shards with a manifest.
+
+SOURCE is a folder of images (flat, or one folder per class, with captions in .txt files or a table),
+a CSV or JSONL table, an .npy, .npz or IDX file, or other shards. An interrupted pack continues.
+"""
+
+import argparse
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cafm.errors import require
+
+if TYPE_CHECKING:
+    from cafm.data.manifest import Manifest
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE")
+    add("out", metavar="OUT", type=Path, help="a new folder for the shards")
+    add("--size", type=int, metavar="N", help="crop to N×N pixels (arrays keep their size by default)")
+    add("--channels", type=int, choices=(1, 3), help="default: 3 for image files, an array's own")
+    add("--format", choices=("png", "jpg"), default="png", help="png is lossless (default), jpg smaller")
+    add("--shard-size", type=int, metavar="N", help="samples per shard (default: up to 256 MB of pixels)")
+    add("--seed", type=int, default=0, help="of the shuffle")
+    add("--workers", type=int, metavar="N", help="processes (default: one per core)")
+
+    add = parser.add_argument_group("classes and captions").add_argument
+    add("--table", type=Path, metavar="FILE", help="a CSV or JSONL table with file_name and caption or label")
+    add("--labels", type=Path, metavar="FILE", help="the labels of an .npy or IDX file")
+    add("--class-depth", type=int, metavar="N", help="the level of folders that are classes; 0 for none")
+    add(
+        "--classes",
+        metavar="FILE|sorted|none",
+        help="class names in order, one a line; or how to number them",
+    )
+
+    add = parser.add_argument_group("latents").add_argument
+    add("--vae", nargs="?", const=True, metavar="MODEL", help="store latents (default: SiT's sd-vae-ft-mse)")
+    add("--vae-subfolder", metavar="NAME")
+    add("--vae-scale", type=float, metavar="X", help="as the run's VAE.scale (default: 0.18215)")
+    add("--vae-shift", type=float, metavar="X", help="as the run's VAE.shift (default: 0)")
+
+
+def run(options: argparse.Namespace) -> None:
+    for name, least in (("size", 1), ("shard_size", 1), ("workers", 1), ("class_depth", 0)):
+        value = getattr(options, name)
+        require(value is None or value >= least, f"--{name.replace('_', '-')} must be at least {least}.")
+    vae = {name: getattr(options, f"vae_{name}") for name in ("subfolder", "scale", "shift")}
+    vae = {name: value for name, value in vae.items() if value is not None}
+    require(options.vae or not vae, "The --vae-… options need --vae.")
+    if isinstance(options.vae, str):
+        vae["model"] = options.vae
+
+    from cafm.data.packing.pack import LEFT_OUT, Options, pack
+    from cafm.registry import make
+
+    settings = {name: value for name, value in vars(options).items() if name in Options.__annotations__}
+    codec = make("VAE", **vae) if options.vae else None
+    manifest = pack(options.source, options.out, Options(codec=codec, **settings))
+    print(summary(manifest, options.out))
+    if manifest.unreadable:
+        print(f"Left out {manifest.unreadable:,} unreadable, all listed in {options.out / LEFT_OUT}:")
+        with (options.out / LEFT_OUT).open(encoding="utf-8") as lines:
+            print("".join(f"  {line}" for line in islice(lines, 10)), end="")
+
+
+def summary(manifest: "Manifest", out: Path) -> str:
+    names, megabytes = manifest.class_names, sum(shard.bytes or 0 for shard in manifest.shards) / 1e6
+    lines = [
+        f"{out}: {manifest.count:,} samples of {'×'.join(map(str, manifest.shape))}"
+        f"{' as latents' * bool(manifest.codec)}{', with captions' * manifest.captions}, "
+        f"in {len(manifest.shards):,} shard{'s' * (len(manifest.shards) > 1)} ({megabytes:,.1f} MB)"
+    ]
+    used = [(n, count) for n, count in enumerate(manifest.class_counts) if count]
+    shown = ", ".join(f"{n} = {names[n]} ({count:,})" for n, count in used[:10]) + ", …" * (len(used) > 10)
+    lines.append(f"{len(names):,} classes: {shown}" if names else "No classes.")
+    if len(used) < len(names):
+        lines.append(
+            f"{len(names) - len(used):,} classes have no image; --classes sorted omits such classes."
+        )
+    return "\n".join(lines)

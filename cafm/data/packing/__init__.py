@@ -1,0 +1,1 @@
+"""`cafm pack`: from folders, tables, arrays or other shards to shuffled shards with a manifest."""

@@ -1,0 +1,60 @@
+"""Giving each label its class number."""
+
+import logging
+import unicodedata
+from collections.abc import Collection, Sequence
+from functools import cache
+from pathlib import Path
+
+from cafm.data.samples import class_number
+from cafm.errors import UsageError, require, suggest
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def imagenet_synsets() -> list[str]:
+    """The WordNet ids of ILSVRC 2012's classes, sorted, which is how public checkpoints number them."""
+    return (Path(__file__).parents[2] / "assets" / "imagenet_synsets.txt").read_text().split()
+
+
+def number_classes(
+    labels: Collection[str], choice: str | None, numbered: bool, known: Sequence[str] = ()
+) -> tuple[list[str], dict[str, int]]:
+    """The class names, and each label's number. `choice` is the value of --classes."""
+    if choice == "none" or not labels:
+        return [], {}
+    clean = {label: _clean(label) for label in labels}
+    numbers = {label: number for label in labels if (number := class_number(clean[label])) is not None}
+    all_numbers = len(numbers) == len(labels)
+    listed = _read_names(Path(choice)) if choice not in (None, "sorted") else list(known)
+    named = set(clean.values())
+    if all_numbers and choice != "sorted" and (numbered or listed) and (known or not named <= set(listed)):
+        count = max(numbers.values()) + 1
+        require(len(listed) >= count or not listed, f"{choice} names fewer than the {count} classes.")
+        return listed or [str(number) for number in range(count)], numbers
+    if listed and choice != "sorted":
+        names = listed
+    elif choice is None and named <= set(imagenet_synsets()):
+        log.info("These are ImageNet's classes, so they get the numbers that public checkpoints expect.")
+        names = imagenet_synsets()
+    else:
+        names = sorted(named, key=(lambda name: (class_number(name), name)) if all_numbers else None)
+    places = {name: number for number, name in enumerate(names)}
+    for name in sorted(named - places.keys()):
+        raise UsageError(f"{choice} does not list the class {name}.{suggest(name, names)}")
+    return names, {label: places[name] for label, name in clean.items()}
+
+
+def _clean(label: str) -> str:
+    """macOS writes accents as separate characters, and a folder's name need not be valid text."""
+    return unicodedata.normalize("NFC", label.encode(errors="backslashreplace").decode())
+
+
+def _read_names(path: Path) -> list[str]:
+    require(path.is_file(), f"--classes takes sorted, none or a file with one name a line, not {path}.")
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return [_clean(line.strip()) for line in lines if line.strip()]

@@ -1,0 +1,158 @@
+"""Batches from shards that can only be read from start to end: remote or compressed ones.
+
+Each epoch's shards are shuffled and the epochs joined into one endless list, which is dealt out to the
+readers (one per worker of each rank) in turn. A reader shuffles what it reads in blocks.
+"""
+
+import itertools
+import logging
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from cafm.contracts.data import Cursor
+from cafm.data.batches import Delivery, Feed, Tally, loader_options
+from cafm.data.images import Unreadable
+from cafm.data.index import check_count
+from cafm.data.locate import open_shard
+from cafm.data.manifest import Shard
+from cafm.data.order import permutation
+from cafm.data.remote import shown
+from cafm.data.samples import ATTEMPTS, Decoder, Sample, collate, too_many_in_a_row
+from cafm.data.tars import Record, read_records
+from cafm.errors import UsageError, require
+
+BLOCK_SAMPLES, BLOCK_BYTES = 4096, 256 << 20  # a block ends at either
+
+log = logging.getLogger(__name__)
+
+
+def stream_records(shard: Shard) -> Iterator[Record]:
+    name, count = shown(shard.name), 0
+    try:
+        with open_shard(shard) as file:
+            for record in read_records(file, name):
+                count += 1
+                yield record
+    except OSError as error:
+        raise UsageError(f"The shard {name} cannot be read: {error.strerror or error}.") from error
+    check_count(shard, count)
+
+
+class Place(NamedTuple):
+    """Where a reader continues: in the block that starts at a sample of a shard, after `served` samples."""
+
+    turn: int  # in the endless list of shards
+    sample: int = 0
+    served: int = 0
+
+
+class StreamFeed(Feed):
+    def __init__(
+        self, shards: Sequence[Shard], decoder: Decoder, cursor: Cursor, workers: int, tally: Tally
+    ) -> None:
+        states = [state for state in cursor.saved if state]
+        saved = states[cursor.rank] if len(states) == cursor.ranks else None
+        self.workers = saved["workers"] if saved else min(workers, max(1, len(shards) // cursor.ranks))
+        self.turn = saved["turn"] if saved else max((state["turn"] + 1 for state in states), default=0)
+        if states and not saved:
+            log.warning("The number of ranks has changed, so the rest of each half-read shard is skipped.")
+        with warnings.catch_warnings(action="ignore"):  # torchdata calls a function that torch deprecates
+            stream = Stream(shards, decoder, cursor, self.turn)
+            self.loader = StatefulDataLoader(stream, **loader_options(self.workers))
+        if saved:
+            self.loader.load_state_dict(saved["loader"])
+        super().__init__(iter(self.loader), tally)
+
+    def receive(self) -> Delivery:
+        delivery = super().receive()
+        self.turn = max(self.turn, delivery.turn)
+        return delivery
+
+    def state(self) -> Any:
+        return {"workers": self.workers, "turn": self.turn, "loader": self.loader.state_dict()}
+
+
+@dataclass
+class Stream(IterableDataset):
+    shards: Sequence[Shard]
+    decoder: Decoder
+    cursor: Cursor
+    first_turn: int
+
+    def __iter__(self) -> "Reader":
+        worker = get_worker_info()
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        return Reader(self, number * self.cursor.ranks + self.cursor.rank, workers * self.cursor.ranks)
+
+
+class Reader:
+    """One worker's batches. The stateful loader saves and restores its place."""
+
+    def __init__(self, stream: Stream, number: int, readers: int) -> None:
+        self.stream, self.number, self.readers = stream, number, readers
+        self.sharing = len(stream.shards) < readers  # then all read every shard, and deal out its samples
+        self.load_state_dict({"place": [stream.first_turn + (0 if self.sharing else number)]})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"place": list(self.place)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.place = Place(*state["place"])
+        self.records = itertools.islice(self._shuffled(self.place), self.place.served, None)
+
+    def __iter__(self) -> "Reader":
+        return self
+
+    def __next__(self) -> Delivery:
+        corrupt: list[tuple[str, str]] = []
+        try:
+            samples = [self._sample(corrupt) for _ in self.stream.cursor.share]
+        except UsageError as error:
+            return Delivery({}, corrupt, error.message)
+        return Delivery.of(collate(samples), corrupt, self.place.turn)
+
+    def _sample(self, corrupt: list[tuple[str, str]]) -> Sample:
+        for place, record in itertools.islice(self.records, ATTEMPTS):
+            self.place = place
+            try:
+                return self.stream.decoder(record)
+            except Unreadable as error:
+                corrupt.append((record.name, str(error)))
+        require(corrupt, "The stream was stopped by an earlier error.")
+        raise too_many_in_a_row(*corrupt[-1])
+
+    def _shuffled(self, start: Place) -> Iterator[tuple[Place, Record]]:
+        """Each record with the place after it. One block is read while the one before is served."""
+        ready: deque[tuple[Place, Record]] = deque()
+        block: list[Record] = []
+        size, per_epoch = 0, len(self.stream.shards)
+        for place, record in self._in_order(start):
+            new_epoch = place.turn // per_epoch != start.turn // per_epoch
+            if block and (new_epoch or len(block) == BLOCK_SAMPLES or size >= BLOCK_BYTES):
+                while ready:
+                    yield ready.popleft()
+                order = permutation(len(block), self.stream.cursor.seed, "block", self.number, *start[:2])
+                ready = deque((start._replace(served=n), block[i]) for n, i in enumerate(order, 1))
+                block, size = [], 0
+            if not block:
+                start = place
+            block.append(record)
+            size += record.end - record.start
+            if ready:
+                yield ready.popleft()
+
+    def _in_order(self, start: Place) -> Iterator[tuple[Place, Record]]:
+        shards = self.stream.shards
+        for turn in itertools.count(start.turn, 1 if self.sharing else self.readers):
+            epoch, position = divmod(turn, len(shards))
+            shard = shards[permutation(len(shards), self.stream.cursor.seed, "shards", epoch)[position]]
+            for sample, record in enumerate(stream_records(shard)):
+                mine = not self.sharing or (epoch + sample) % self.readers == self.number
+                if mine and (turn, sample) >= start[:2]:
+                    yield Place(turn, sample), record

@@ -1,0 +1,37 @@
+import io
+import tarfile
+
+import pytest
+
+from cafm import UsageError
+from cafm.data.tars import read_records
+from tests.data.helpers import write_tar
+
+
+def records(data, **options):
+    return [(r.key, r.members) for r in read_records(io.BytesIO(data), "some.tar", **options)]
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_long_names_and_litter(tmp_path, format):
+    key = "./" + "földer.d/" * 12 + "a b"
+    members = [(f"{key}.JPEG", b"x"), ("dir/._a.jpg", b""), (".DS_Store", b""), (f"{key}.cls", b"1")]
+    members += [("README.txt", b""), ("b.png", b"y"), ("b.pyd", b"never loaded")]
+    data = write_tar(tmp_path / "a.tar", members, format).read_bytes()
+    assert records(data) == [(key, {"jpeg": b"x", "cls": b"1"}), ("b", {"png": b"y"})]
+
+
+@pytest.mark.parametrize("skip_payloads", [False, True])
+def test_every_cut_and_every_damaged_header_is_noticed(tmp_path, skip_payloads):
+    data = write_tar(tmp_path / "a.tar", [(f"{n}.png", b"x" * 600) for n in range(3)]).read_bytes()
+    damaged = [data[:cut] for cut in range(0, 3 * 1536 + 1, 128)]
+    damaged += [data[:1536] + fill * 512 + data[2048:] for fill in (b"\0", b"?")]
+    for variant in [*damaged, data[:1536] + b"7" + data[1537:]]:
+        with pytest.raises(UsageError, match=r"some\.tar is cut or damaged"):
+            records(variant, skip_payloads=skip_payloads)
+
+
+def test_names_that_would_merge_are_refused(tmp_path):
+    data = write_tar(tmp_path / "a.tar", [("a.v1.jpg", b"1"), ("a.v2.jpg", b"2")]).read_bytes()
+    with pytest.raises(UsageError, match="first dot"):
+        records(data)
