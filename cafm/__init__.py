@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 from cafm.errors import UsageError
 
 if TYPE_CHECKING:
+    from cafm.checks import check
     from cafm.launch import train
     from cafm.registry import make, register
     from cafm.weights.load import load
 
-__all__ = ["UsageError", "load", "make", "register", "train"]
+__all__ = ["UsageError", "check", "load", "make", "register", "train"]
 
 # Imported on first use, so that `cafm --help` does not wait for torch.
 _HOMES = {
+    "check": "cafm.checks",
     "load": "cafm.weights.load",
     "train": "cafm.launch",
     "make": "cafm.registry",

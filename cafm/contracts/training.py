@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.generator import Generator
+if TYPE_CHECKING:
+    from cafm.generator import Generator
 
 GENERATOR = "generator"
 DISCRIMINATOR = "discriminator"
@@ -55,7 +56,7 @@ class NetworkBuilder(Protocol):
 
     shape: tuple[int, ...]
 
-    def generator(self, **arguments: Any) -> Generator: ...
+    def generator(self, **arguments: Any) -> "Generator": ...
 
     def discriminator(self, **arguments: Any) -> nn.Module: ...
 

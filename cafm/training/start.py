@@ -17,30 +17,34 @@ logger = logging.getLogger(__name__)
 
 
 def fill_networks(experiment: Experiment) -> None:
+    for index, (network, values) in enumerate(starting_values(experiment)):
+        for name, tensor in tensors_of(network).items():
+            value = values[name] if name in values else fresh_value(network, name, tensor, experiment.run.seed, index)
+            if value is not None:
+                assign(tensor, value)
+
+
+def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, Tensor]]]:
+    """Each network with the tensors that it takes from files, checked and reported."""
     run, start = experiment.run, experiment.start
     given: dict[str, Tensor] = {}
-    for index, (player, network) in enumerate(experiment.networks):
-        origin = None
+    found = []
+    for player, network in experiment.networks:
+        tensors = tensors_of(network)
         if start and player == GENERATOR:
             values = given = _for_generator(start, network, experiment)
             origin = str(start.path)
         elif run.discriminator_init and player != GENERATOR:
             stored = read_weights(run.discriminator_init)
             values, origin = _with_classes_adapted(stored, network, experiment), str(stored.path)
-            require_match(stored.path, values, tensors_of(network), "the discriminator")
+            require_match(stored.path, values, tensors, "the discriminator")
         else:
-            values, origin = _for_discriminator(given, network), "the generator" if given else None
-
-        tensors = tensors_of(network)
-        for name, tensor in tensors.items():
-            value = values[name] if name in values else fresh_value(network, name, tensor, run.seed, index)
-            if value is not None:
-                assign(tensor, value)
+            values, origin = _for_discriminator(given, network), "the generator" if given else ""
         if origin:
             fresh = abridged(name for name in tensors if name not in values) or "none"
-            logger.info(
-                f"The {player} takes {len(values)} of {len(tensors)} tensors from {origin}. Fresh: {fresh}."
-            )
+            logger.info(f"The {player} takes {len(values)} of {len(tensors)} tensors from {origin}. Fresh: {fresh}.")
+        found.append((network, values))
+    return found
 
 
 def _for_generator(start: Stored, network: nn.Module, experiment: Experiment) -> dict[str, Tensor]:
