@@ -40,7 +40,7 @@ def open_source(
     require(labels is None, "--labels is for NumPy and IDX files. For a folder of images, use --table.")
     if path.is_file() and path.suffix.lower() in tables.SUFFIXES:
         return Folder(path.parent, out, class_depth or 0).collection(path)
-    if path.is_dir() and not _holds_shards(path):
+    if path.is_dir() and not holds_shards(path):
         if table := table or tables.table_in(path):
             log.info("Reading %s.", table)
         return Folder(path, out, class_depth).collection(table)
@@ -57,7 +57,7 @@ def open_source(
     return _shard_collection(source, scratch)
 
 
-def _holds_shards(folder: Path) -> bool:
+def holds_shards(folder: Path) -> bool:
     """An archive left beside the images that came out of it does not count."""
     shards = False
     for path in folder.iterdir():
