@@ -173,12 +173,8 @@ class Plan:
 
 
 def _find(file: str, binding: Binding) -> Path:
-    """Beside the study, or else in the working directory, which a name from the command line means."""
-    return find_file(
-        file,
-        Path() if Path(file).is_file() and not (binding.folder / file).is_file() else binding.folder,
-        binding.origin,
-    )
+    """Beside the study, or else in the working directory, or else among the shipped files."""
+    return find_file(file, binding.folder if (binding.folder / file).is_file() else Path(), binding.origin)
 
 
 def _precedence(binding: Binding, scoped: bool | None = None) -> tuple[bool, bool]:

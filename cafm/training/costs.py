@@ -47,7 +47,7 @@ def outline(experiment: Experiment, ranks: int) -> str:
             f"{player}: {names}, {parameter_count(model):,} parameters, {experiment.updates[player]:,} updates"
         )
     micro_batch = experiment.micro_batch(ranks)
-    split = f" = {ranks} ranks × {data.batch // ranks // micro_batch} × {micro_batch}" * (
+    split = f" = {ranks} rank(s) × {data.batch // ranks // micro_batch} pass(es) × {micro_batch}" * (
         micro_batch < data.batch
     )
     epochs = f", {run.steps * data.batch / data.info.count:,.1f} epochs" if data.info.count else ""

@@ -43,6 +43,8 @@ class Meter:
             totals.append(torch.stack([stacked.where(finite, 0).sum(), finite.sum()]))
         sums, counts = self.world.sum(torch.stack(totals).cpu()).T
         row = dict(zip(self.values, (sums / counts).tolist(), strict=True))
+        for name in [name for name in row if name.endswith("/gradient_norm")]:  # a mean would hide its spikes
+            row[name.replace("/", "/largest_")] = float(torch.stack(self.values[name]).max())
         self.values.clear()
         return row
 

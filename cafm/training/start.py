@@ -19,7 +19,11 @@ logger = logging.getLogger(__name__)
 def fill_networks(experiment: Experiment) -> None:
     for index, (network, values) in enumerate(starting_values(experiment)):
         for name, tensor in tensors_of(network).items():
-            value = values[name] if name in values else fresh_value(network, name, tensor, experiment.run.seed, index)
+            value = (
+                values[name]
+                if name in values
+                else fresh_value(network, name, tensor, experiment.run.seed, index)
+            )
             if value is not None:
                 assign(tensor, value)
 
@@ -42,7 +46,9 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
             values, origin = _for_discriminator(given, network), "the generator" if given else ""
         if origin:
             fresh = abridged(name for name in tensors if name not in values) or "none"
-            logger.info(f"The {player} takes {len(values)} of {len(tensors)} tensors from {origin}. Fresh: {fresh}.")
+            logger.info(
+                f"The {player} takes {len(values)} of {len(tensors)} tensors from {origin}. Fresh: {fresh}."
+            )
         found.append((network, values))
     return found
 

@@ -1,0 +1,48 @@
+"""`cafm.check`: tests a component against the contract of its kind."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from cafm.checks import flow, pipeline, training
+from cafm.checks.expect import Breach
+from cafm.errors import UsageError, require
+from cafm.randomness import seeded
+from cafm.registry import Component, components, find
+from cafm.weights.tensors import CPU
+
+CHECKS: dict[str, Callable[..., None]] = {**flow.CHECKS, **training.CHECKS, **pipeline.CHECKS}
+BUILT_BY_THE_RUN = ("network", "formulation", "conditioner")  # their checks supply some of the arguments
+
+
+def check(component: Any, /, **arguments: Any) -> None:
+    """Raise a `UsageError` that says how `component` breaks its contract, if it does.
+
+    `component` is an instance, a registered class or its name; `arguments` go to the constructor.
+    A network instance that cafm did not build needs `shape`, and `classes` if it has any.
+    """
+    registered = _registration(component)
+    require(registered.kind in CHECKS, f"{registered.name} holds settings, and has no contract to check.")
+    is_instance = not (isinstance(component, str) or inspect.isclass(component))
+    try:
+        with seeded(CPU, "check"):
+            if registered.kind in BUILT_BY_THE_RUN:
+                CHECKS[registered.kind](component if is_instance else registered, **arguments)
+            else:
+                CHECKS[registered.kind](component if is_instance else registered.build(**arguments))
+    except UsageError:
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, Breach) else f"it raised {type(error).__name__}: {error}"
+        kind = registered.kind.replace("_", " ")
+        raise UsageError(f"{registered.name} breaks the contract of its kind, {kind}: {cause}") from error
+
+
+def _registration(component: Any) -> Component:
+    if isinstance(component, str):
+        return find(component)
+    cls = component if inspect.isclass(component) else type(component)
+    for registered in components().values():
+        if registered.cls is cls:
+            return registered
+    raise UsageError(f'{cls.__name__} is not registered. Decorate it with @cafm.register("KIND").')

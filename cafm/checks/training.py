@@ -1,0 +1,157 @@
+"""Checks of objectives and their parts, on a tiny MLP."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import nn
+
+from cafm.checks.expect import distance, expect, expect_tensor
+from cafm.checks.flow import perturbed
+from cafm.contracts.training import DISCRIMINATOR, GENERATOR, Batch, Contest, Losses, value_at
+from cafm.errors import require
+from cafm.generator import Generator
+from cafm.registry import Component, make
+
+BATCH = 8
+STEPS = (*range(100), 1000, 10**6)
+
+
+class _TinyNetworks:
+    shape = (2, 2, 2)
+
+    def generator(self, **arguments: Any) -> Generator:
+        return Generator(self._network(**arguments), make("Linear"))
+
+    def discriminator(self, **arguments: Any) -> nn.Module:
+        return self._network(**{"output": "scalar", **arguments})
+
+    def _network(self, **arguments: Any) -> nn.Module:
+        return perturbed(make("MLP", **{"shape": self.shape, "classes": 1, "width": 8, **arguments}))
+
+
+def _batch(discrete: bool = False) -> Batch:
+    x, noise = torch.randn(2, BATCH, *_TinyNetworks.shape)
+    t = torch.linspace(0.1, 0.9, BATCH)
+    return Batch(
+        x,
+        noise,
+        t,
+        TensorDict(label=torch.arange(BATCH) % 2, batch_size=[BATCH]),
+        t / 2 if discrete else None,
+    )
+
+
+def check_objective(objective: Any) -> None:
+    models = objective.models(_TinyNetworks())
+    expect(
+        isinstance(models.get(GENERATOR), Generator), 'models() must include "generator": build.generator().'
+    )
+    for player, model in models.items():
+        for other in models.values():
+            other.requires_grad_(other is model)
+        losses = objective(player, models, _batch(getattr(objective, "discrete", False)), 0)
+        expect(isinstance(losses, Losses) and losses.terms, "it must return Losses with at least one term.")
+        for name, term in losses.terms.items():
+            expect_tensor(term, (), f"the {player}'s term {name}")
+        for name, statistic in losses.statistics.items():
+            expect(getattr(statistic, "shape", None) == (), f"the statistic {name} must be a scalar tensor.")
+        total = torch.stack(list(losses.terms.values())).sum()
+        expect(total.requires_grad, f"the {player}'s loss does not depend on its parameters.")
+        total.backward()
+        _expect_gradients(model)
+
+
+def check_formulation(formulation: Any, **arguments: Any) -> None:
+    require(
+        isinstance(formulation, Component), "Check a formulation by its class or name, not as an instance."
+    )
+    module = formulation.build(build=_TinyNetworks(), **arguments)
+    expect(isinstance(module, nn.Module), "it must be a torch.nn.Module that owns its networks.")
+    x, _, t, condition, _ = _batch()
+    velocities = torch.randn(2, *x.shape, requires_grad=True)
+    logits, potential = module(x, t, condition, velocities)
+    expect_tensor(logits, (2, BATCH), "the logits")
+    expect_tensor(potential, (BATCH,), "the potential")
+    alone = module(x[:3], t[:3], condition[:3], velocities[1:, :3])[0]
+    expect(distance(alone, logits[1:, :3]) < 1e-4, "a logit depends on the other samples or velocities.")
+    logits.sum().backward()
+    expect(
+        velocities.grad is not None and velocities.grad.any(), "the logits give the velocities no gradient."
+    )
+    _expect_gradients(module)
+
+
+def _expect_gradients(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        expect(parameter.grad is not None, f"{name} gets no gradient, which would stall DDP.")
+        expect_tensor(parameter.grad, parameter.shape, f"the gradient of {name}")
+
+
+def check_contrastive(contrastive: Any) -> None:
+    for player in (DISCRIMINATOR, GENERATOR):
+        function = getattr(contrastive, player)
+        for scale in (1, 200):
+            expect_tensor(
+                function(*scale * torch.randn(2, BATCH)), (), f"the {player}'s loss for logits near ±{scale}"
+            )
+        logits = torch.zeros(2, BATCH, requires_grad=True)
+        (slopes,) = torch.autograd.grad(function(*logits), logits)
+        real, fake = slopes.sum(1)
+        if player == DISCRIMINATOR:
+            expect(
+                real < 0 < fake, "the discriminator's loss must fall as real logits rise and fake ones fall."
+            )
+        else:
+            expect(fake < 0, "the generator's loss must fall as fake logits rise.")
+
+
+def check_regularizer(regularizer: Any) -> None:
+    player = getattr(regularizer, "player", None)
+    expect(
+        player in (GENERATOR, DISCRIMINATOR), 'its attribute `player` must be "generator" or "discriminator".'
+    )
+    expect(hasattr(regularizer, "weight"), "it needs an attribute `weight`, a number or a curve.")
+    check_curve(lambda step: value_at(regularizer.weight, step))
+    real, fake, slope = torch.randn(3, BATCH, *_TinyNetworks.shape)
+    (fake if player == GENERATOR else slope).requires_grad_()
+
+    def rescore(candidates: torch.Tensor) -> torch.Tensor:
+        return (candidates * slope[: candidates.shape[1]]).flatten(2).sum(2)
+
+    candidates = torch.stack([real, fake])
+    value = regularizer(
+        Contest(candidates, rescore(candidates), slope.flatten(1).sum(1), fake, torch.ones(BATCH), rescore)
+    )
+    expect_tensor(value, (), "its value")
+    expect(value.requires_grad, f"its value does not depend on the {player}.")
+
+
+def check_schedule(schedule: Any) -> None:
+    players = [schedule(step) for step in STEPS]
+    expect(all(isinstance(player, str) for player in players), 'it must return a name such as "generator".')
+    _expect_pure(schedule, players)
+
+
+def check_curve(curve: Any) -> None:
+    values = [curve(step) for step in STEPS]
+    expect(
+        all(isinstance(v, int | float) and math.isfinite(v) for v in values), "it must give finite numbers."
+    )
+    _expect_pure(curve, values)
+
+
+def _expect_pure(function: Any, results: list[Any]) -> None:
+    again = [function(step) for step in reversed(STEPS)][::-1]
+    expect(again == results, "its result must depend on the step alone, or a resumed run would differ.")
+
+
+CHECKS: dict[str, Any] = {
+    "objective": check_objective,
+    "formulation": check_formulation,
+    "contrastive": check_contrastive,
+    "regularizer": check_regularizer,
+    "schedule": check_schedule,
+    "curve": check_curve,
+}

@@ -1,0 +1,23 @@
+"""Rehearse a run or a study without training it.
+
+Builds everything, reads a batch and the starting weights where those are set, and prints the parameters,
+the number of updates and the memory needed.
+"""
+
+import argparse
+
+from cafm.commands import add_gin_arguments
+from cafm.commands.bench import positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_gin_arguments(parser)
+    parser.add_argument("--ranks", type=positive, default=1, help="how many devices to plan for (default: 1)")
+
+
+def run(options: argparse.Namespace) -> None:
+    from cafm.config.config import Config
+    from cafm.dry_run import dry_run
+
+    for line in dry_run(Config.load(options.gin, options.set), options.ranks):
+        print(line, flush=True)

@@ -1,0 +1,14 @@
+"""Show the components, with their parameters and defaults."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kind", nargs="?", metavar="KIND", help="one kind, such as network, or one component")
+    parser.add_argument("--markdown", action="store_true", help="write the component reference")
+
+
+def run(options: argparse.Namespace) -> None:
+    from cafm.catalogue import as_markdown, as_text
+
+    print((as_markdown if options.markdown else as_text)(options.kind))

@@ -1,0 +1,120 @@
+"""Estimates a run's memory on each device by rehearsing a step of each player on tensors without data."""
+
+import weakref
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from cafm.contracts.data import Conditioner
+from cafm.contracts.training import GENERATOR, Batch
+from cafm.derivatives.staged import prepare
+from cafm.network import StagedNetwork
+from cafm.precision import autocast, storage_type
+from cafm.training.costs import parameter_count
+from cafm.training.experiment import Experiment
+from cafm.weights.tensors import CPU, allocate
+
+REAL_BATCH = 8  # networks that already hold their weights are run for real, on at most this many samples
+
+
+class Memory(NamedTuple):
+    """Bytes of tensors. A GPU's own context and the allocator's slack come on top."""
+
+    state: float  # weights, gradients, optimizer moments and the average
+    activations: float
+
+    def __str__(self) -> str:
+        unit, size = ("GiB", 2**30) if sum(self) > 2**30 else ("MiB", 2**20)
+        state, activations = self.state / size, self.activations / size
+        return f"{state + activations:.1f} {unit} ({state:.1f} of state, {activations:.1f} of activations)"
+
+
+def estimate(experiment: Experiment, ranks: int, ranks_per_node: int = 8) -> Memory:
+    """This uses the experiment's models up."""
+    execution = experiment.execution
+    size = storage_type(experiment.run.precision).itemsize
+    counts = {player: parameter_count(model) for player, model in experiment.models.items()}
+    copies = {p: 2 + (experiment.optimizers[p].betas[0] > 0) + (p == GENERATOR) for p in counts}
+    kept = sum(counts[player] * copies[player] for player in counts)
+    if execution.parallel == "fsdp" and ranks > 1:
+        shards = execution.shard_ranks or min(ranks, ranks_per_node)
+        state = (kept + max(counts.values())) / shards + max(
+            map(_gathered_at_once, experiment.models.values())
+        )
+    else:
+        state = kept + (sum if ranks > 1 else max)(counts.values())  # DDP keeps a buffer for each gradient
+    return Memory(state * size, _activations(experiment, experiment.micro_batch(ranks)))
+
+
+def example_condition(conditioner: Conditioner, count: int, device: torch.device) -> TensorDict:
+    """A conditioner with a costly encoder offers `placeholder(count)`, which needs no weights."""
+    if hasattr(conditioner, "placeholder"):
+        return conditioner.placeholder(count).to(device)
+    drop = torch.zeros(count, dtype=torch.bool, device=device)
+    return conditioner(conditioner.parse(conditioner.examples(count)), drop)
+
+
+def _gathered_at_once(model: nn.Module) -> int:
+    """What lies outside the blocks, one block and the prefetched next, each with its gradient."""
+    networks = (module for module in model.modules() if isinstance(module, StagedNetwork))
+    blocks = [
+        parameter_count(s) for network in networks for s in network.stages() if isinstance(s, nn.Module)
+    ]
+    return 2 * (parameter_count(model) - sum(blocks) + 2 * max(blocks, default=0))
+
+
+def _activations(experiment: Experiment, micro_batch: int) -> float:
+    run, data, models = experiment.run, experiment.data, experiment.models
+    fake = all(p.is_meta for model in models.values() for p in model.parameters())
+    count = micro_batch if fake else min(micro_batch, REAL_BATCH)
+    dtype, times = storage_type(run.precision), run.times(count, CPU)
+    t, *target = (time.to(dtype) for time in (times if isinstance(times, tuple) else [times]))
+    condition = example_condition(data.conditioner, count, CPU)
+    for model in models.values():
+        model.to(dtype)
+        if experiment.execution.recompute:
+            prepare(model, recompute=True, compiled=False)
+
+    peaks = []
+    with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext():
+        x = torch.zeros(count, *data.shape, dtype=dtype)
+        for model in models.values():
+            allocate(model, CPU)
+        for player, model in models.items():
+            for other in models.values():
+                other.requires_grad_(other is model)
+            for parameter in model.parameters():
+                parameter.grad = torch.empty_like(parameter)  # counted as state
+            with _Tally() as tally:
+                with autocast(run.precision, CPU):
+                    terms = run.objective(player, models, Batch(x, x + 1, t, condition, *target), 0).terms
+                torch.stack(list(terms.values())).sum().backward()
+            peaks.append(tally.peak)
+    return max(peaks) * micro_batch / count
+
+
+class _Tally(TorchDispatchMode):
+    """The most bytes that tensors made under it have held at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held = self.peak = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, Tensor)):
+            if id(storage) not in given:  # views and in-place results own nothing
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self.held += size
+        self.peak = max(self.peak, self.held)
