@@ -58,6 +58,9 @@ class VAE:
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
         channels, stride = self._geometry
         require(
+            sample_shape[0] in (1, 3), f"A VAE needs grey or colour images, not samples of {sample_shape}."
+        )
+        require(
             len(sample_shape) == 3 and not any(side % stride for side in sample_shape[1:]),
             f"The VAE {self.model} needs images whose sides are multiples of {stride}, not {sample_shape}.",
         )

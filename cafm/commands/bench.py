@@ -23,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     step.add_argument("--rounds", type=positive, default=3, help="timed steps of each kind")
     step.add_argument("--set", dest="overrides", action="append", default=[], metavar="NAME=VALUE")
 
+    data = add("data", "reading shards against a stock WebDataset pipeline; starting, resuming and packing")
+    data.add_argument("--samples", type=positive, default=1024, help="read in each round")
+    data.add_argument("--rounds", type=positive, default=3)
+    data.add_argument("--index", type=positive, default=1_281_167, help="samples in the large index")
+    data.add_argument("--pack", type=positive, default=3000, help="images to pack, then ten times as many")
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:

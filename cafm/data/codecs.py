@@ -19,7 +19,7 @@ def check_codec(info: DataInfo, codec: Codec) -> None:
         require(
             ours == info.codec,
             f"The shards in DATA were packed with {describe(info.codec)}, but the run uses {describe(ours)}. "
-            "Give the run the same codec, or pack the images again.",
+            f"Set Data.codec=@{info.codec['component']}() with those values, or pack the images again.",
         )
 
 

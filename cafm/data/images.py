@@ -64,8 +64,9 @@ def center_crop(image: Image.Image, size: int) -> Image.Image:
 def to_array(image: Image.Image, channels: int) -> np.ndarray:
     """uint8 (channels, height, width), for 1 or 3 channels."""
     mode = "L" if channels == 1 else "RGB"
-    pixels = np.asarray(image if image.mode == mode else image.convert(mode))
-    return pixels[None] if channels == 1 else pixels.transpose(2, 0, 1)
+    image = image if image.mode == mode else image.convert(mode)
+    planes = b"".join([image.tobytes("raw", band) for band in mode])  # faster than transposing in NumPy
+    return np.frombuffer(planes, np.uint8).reshape(channels, image.height, image.width)
 
 
 def is_picture(array: np.ndarray) -> bool:

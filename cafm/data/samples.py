@@ -119,8 +119,11 @@ def label_of(record: Record) -> int | None:
 
 def class_number(label: str) -> int | None:
     """The number in "7" or "7.0", if it can be a class's."""
-    digits = label.removesuffix(".0")
-    return int(digits) if digits.isdecimal() and len(digits) < 20 and int(digits) < MAX_CLASSES else None
+    try:
+        number = float(label)
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() and 0 <= number < MAX_CLASSES and "_" not in label else None
 
 
 def text_of(record: Record) -> str | None:

@@ -7,6 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from cafm.contracts.data import Codec, Conditioner, Source
+from cafm.data.codecs import check_codec
 from cafm.errors import require
 from cafm.registry import settings, supply
 
@@ -27,6 +28,7 @@ class Data:
         require(0 <= dropout <= 1, "Data.dropout must lie between 0 and 1.")
         self.source, self.codec, self.batch, self.dropout = source, codec, batch, dropout
         self.info = source.info
+        check_codec(self.info, codec)
         self.shape = tuple(codec.shape(self.info.shape))
         self.conditioner: Conditioner = supply(
             conditioner, classes=self.info.classes, class_names=self.info.class_names
@@ -35,5 +37,8 @@ class Data:
     def prepare(self, fields: TensorDict, device: torch.device) -> tuple[Tensor, TensorDict]:
         """Samples in the flow's space, and their condition after dropout."""
         x = fields["x"].to(device, non_blocking=True)
-        x = self.codec.encode(x if self.info.codec else self.codec.compress(x))
+        if not self.info.codec and hasattr(self.codec, "compress_and_encode"):
+            x = self.codec.compress_and_encode(x)
+        else:
+            x = self.codec.encode(x if self.info.codec else self.codec.compress(x))
         return x, self.conditioner(fields, torch.rand(len(x), device=device) < self.dropout)

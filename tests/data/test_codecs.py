@@ -6,6 +6,7 @@ import torch
 
 import cafm
 from cafm import UsageError
+from cafm.cli import main
 from cafm.data.codecs import check_codec
 from cafm.randomness import seeded
 from tests.data.helpers import everything, pack, shards
@@ -62,3 +63,18 @@ def test_another_codec_scale_or_size_is_refused(tiny_vae, tmp_path):
 def test_sits_latent_shape_needs_no_download():
     codec = cafm.make("VAE")
     assert codec.shape((3, 256, 256)) == (4, 32, 32) and "_network" not in vars(codec)
+
+
+def test_a_run_trains_on_latents_only_with_their_codec(tiny_vae, tmp_path, capsys):
+    np.save(tmp_path / "x.npy", IMAGES.numpy())
+    assert pack(tmp_path / "x.npy", tmp_path / "data", "--vae", tiny_vae) == 0
+    settings = [f"DATA={tmp_path / 'data'}", "STEPS=2", "BATCH=4", "Execution.previews=2"]
+    command = [
+        "train",
+        "--gin=gin/small/fm.gin",
+        f"--out={tmp_path / 'run'}",
+        *(f"--set={s}" for s in settings),
+    ]
+    assert main(command) == 2 and "Set Data.codec=@VAE()" in capsys.readouterr().err
+    assert main([*command, "--set=Data.codec=@VAE()", f"--set=VAE.model={tiny_vae}"]) == 0
+    assert cafm.load(tmp_path / "run").sample().shape == (1, 3, 8, 8)

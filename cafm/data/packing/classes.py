@@ -27,6 +27,11 @@ def number_classes(
     clean = {label: _clean(label) for label in labels}
     numbers = {label: number for label in labels if (number := class_number(clean[label])) is not None}
     all_numbers = len(numbers) == len(labels)
+    if numbered and choice is None and len(labels) / 2 < len(numbers) < len(labels):
+        raise UsageError(
+            f"The label {min(clean.keys() - numbers.keys())!r} is no class number, unlike most others. "
+            "Correct it, or take all labels as names with --classes sorted."
+        )
     listed = _read_names(Path(choice)) if choice not in (None, "sorted") else list(known)
     named = set(clean.values())
     if all_numbers and choice != "sorted" and (numbered or listed) and (known or not named <= set(listed)):

@@ -66,7 +66,8 @@ def _json_rows(file: IO[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]
     for line, text in enumerate(file, 1):
         if text.strip():
             try:
-                yield line, {_plain(name): value for name, value in json.loads(text).items()}
+                cells = json.loads(text, parse_constant=lambda _: None).items()  # pandas writes NaN for none
+                yield line, {_plain(name): value for name, value in cells}
             except (json.JSONDecodeError, AttributeError, RecursionError):
                 raise UsageError(f"{path}, line {line}, is not one JSON object.") from None
 

@@ -1,0 +1,22 @@
+"""Write a run's generator as a checkpoint that SiT's or JiT's own scripts load."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="RUN", type=Path, help="a run's folder, a model file or a checkpoint")
+    add("--format", choices=("sit", "jit"), required=True)
+    add("--out", type=Path, metavar="PATH", help="a file or a folder (default: RUN/export)")
+    add("--overwrite", action="store_true", help="replace the file if it exists")
+    add("--unused-channels", action="store_true", help="double SiT's output channels, as its release does")
+
+
+def run(options: argparse.Namespace) -> None:
+    from cafm.export import export
+
+    file, usage = export(
+        options.model, options.format, options.out, options.unused_channels, options.overwrite
+    )
+    print(f"Wrote {file}\n{usage}")
