@@ -4,6 +4,8 @@ import argparse
 import json
 from importlib import import_module
 
+from cafm.options.model import positive
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Each benchmark is a module of cafm.bench with `run(**its options)` and `describe(result)`."""
@@ -29,11 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--index", type=positive, default=1_281_167, help="samples in the large index")
     data.add_argument("--pack", type=positive, default=3000, help="images to pack, then ten times as many")
 
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
-    return int(text)
+    sample = add("sample", "the samplers, against the network calls of SiT's and JiT's published code")
+    sample.add_argument("--model", dest="models", nargs="+", default=["SiT-B/2", "JiT-B/16"], metavar="NAME")
+    sample.add_argument("--batch", type=positive, default=2)
+    sample.add_argument("--steps", type=positive, default=3, help="the ratio is the same for any number")
+    sample.add_argument("--guidance", type=float, default=1.0)
+    sample.add_argument("--rounds", type=positive, default=3)
 
 
 def run(options: argparse.Namespace) -> None:

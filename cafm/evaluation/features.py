@@ -77,7 +77,7 @@ def as_features(
         Moments(placed[f"{name}.mean"], placed[f"{name}.covariance"]) if f"{name}.mean" in placed else None
         for name in MOMENTS.values()
     )
-    return Features(count, moments, spatial, *(placed.get(name) for name in ROWS), distance=distance)  # type: ignore[misc]
+    return Features(count, moments, spatial, distance=distance, **{name: placed.get(name) for name in ROWS})
 
 
 def _places(count: int, keep: int) -> Tensor:

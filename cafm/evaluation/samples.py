@@ -2,20 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cafm.contracts.data import Cursor, Source
-from cafm.data.locate import locate
 from cafm.errors import require
 from cafm.evaluation.cache import digest, digest_of_files
 from cafm.model import Model
-from cafm.registry import find
 from cafm.sampling.protocols import written
 from cafm.sampling.share import Share
 
@@ -30,8 +29,15 @@ class Samples(ABC):
     count: int
     shape: tuple[int, ...]
     batch: int = 256
+    files: Sequence[Path] = ()  # where the content lies
     protocol: dict[str, Any] | None = None  # how they were drawn, where that is known
     seed: int | None = None
+    labels: Tensor | None = None  # where they are all in memory
+    statistics: Mapping[str, Tensor] = MappingProxyType({})  # moments that a file holds ready
+
+    @property
+    def labelled(self) -> bool:
+        return self.labels is not None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,12 +47,13 @@ class Samples(ABC):
     def read(self, share: Share) -> Iterator[Part]:
         """One part for each of the share's spans. For an empty span any sample will do, but not none."""
 
-    def files(self) -> list[Path]:
-        """Where the content lies. Without files, nothing is cached."""
-        return []
+    @property
+    def known_by_content(self) -> bool:
+        """Whether `digest` changes with the samples, so that their features may be cached under it."""
+        return bool(self.files)
 
     def digest(self) -> str:
-        return digest(digest_of_files(self.files()), self.shape, self.count)
+        return digest(digest_of_files(self.files), self.shape, self.count)
 
     def subset(self, count: int, reduce: Callable[[Tensor], Tensor]) -> Part:
         """About `count` evenly spread samples in memory, after `reduce`. Every rank gets the same."""
@@ -65,6 +72,10 @@ class Generated(Samples):
         self.seed: int = seed
         self.name, self.protocol, self.broken = "the model", model.protocol(), 0
 
+    @property
+    def labelled(self) -> bool:
+        return bool(self.model.conditioner.classes)
+
     def read(self, share: Share) -> Iterator[Part]:
         model = self.model
         conditions = model.sampling.conditions(model.conditioner, self.count, self.seed)
@@ -74,21 +85,24 @@ class Generated(Samples):
             x = model.sample_batch(asked, indices, self.seed)
             sound = x.abs() < 1e15  # the squares of larger values overflow
             self.broken += int((~sound[: len(span)]).flatten(1).any(1).sum())
-            labels = torch.tensor(asked) if model.conditioner.classes else None
+            labels = torch.tensor(asked) if self.labelled else None
             yield Part(model.sampling.to_bytes(x) if self.as_bytes else x.float().where(sound, 0), labels)
 
 
 class Sourced(Samples):
     """One epoch of a source in a fixed order, or `endless` samples of one that has no epochs."""
 
-    def __init__(self, source: Source, endless: int) -> None:
-        self.local_files = _shard_files(source)
-        self.source, self.name = source, str(getattr(source, "path", None) or written(source))
+    def __init__(self, source: Source, endless: int, files: Sequence[Path] = ()) -> None:
+        self.source, self.files, self.name = source, files, getattr(source, "name", None) or written(source)
         self.shape, self.count = tuple(source.info.shape), source.info.count or endless
         require(
             source.info.codec is None,
             f"{self.name} holds latents, but scores need images. Name the image folder, or shards of images.",
         )
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.source.info.classes)
 
     def read(self, share: Share) -> Iterator[Part]:
         cursor = Cursor(seed=0, batch=share.batch * share.ranks, rank=share.rank, ranks=share.ranks)
@@ -97,17 +111,29 @@ class Sourced(Samples):
                 fields = next(batches)[: len(span) or 1]
                 yield Part(fields["x"], fields.get("label", None))
 
-    def files(self) -> list[Path]:
-        return self.local_files
+    def digest(self) -> str:
+        return super().digest() if self.files else digest(written(self.source), self.count)
+
+
+class Streamed(Sourced):
+    """Remote or compressed shards. They cannot be indexed, so every rank reads all and keeps its share."""
+
+    def __init__(self, shards: Any) -> None:
+        super().__init__(shards, 0)
+        self.once, self.count, self.content = shards.once, 0, ""
+        for fields in self.once():
+            self.count, self.content = self.count + len(fields), digest(self.content, fields["x"])
+
+    def read(self, share: Share) -> Iterator[Part]:
+        batches = self.once(share.batch * share.ranks)
+        for span in share.spans():
+            start = share.rank * share.batch if span else 0
+            fields = next(batches)[start : start + (len(span) or 1)]
+            yield Part(fields["x"], fields.get("label", None))
 
     def digest(self) -> str:
-        return super().digest() if self.files() else digest(written(self.source), self.count)
+        return self.content
 
-
-def _shard_files(source: Any) -> list[Path]:
-    if not isinstance(source, find("Shards").cls):
-        return []
-    require(source.path is not None, "Set Evaluation.reference, or DATA, to the real samples.")  # type: ignore[attr-defined]
-    paths = [Path(shard.name) for shard in locate(source.path).shards]  # type: ignore[attr-defined]
-    require(all(map(Path.is_file, paths)), f"Scores need local shards, not {paths[0]}. Download them first.")
-    return paths
+    @property
+    def known_by_content(self) -> bool:
+        return True

@@ -72,10 +72,10 @@ class Scores:
             return shared
         return {**shared, "samples": self.count, **(self.protocol or {"protocol": "unknown"})}
 
-    def summary(self) -> str:
+    def summary(self, guidance: bool = True) -> str:
         """The circumstances in one line."""
         protocol = self.protocol or {}
-        drawn = [f"{protocol['sampler']}, guidance {protocol['guidance']:g}"] if protocol else []
+        drawn = [protocol["sampler"], *[f"guidance {protocol['guidance']:g}"] * guidance] if protocol else []
         samples = f"{self.count:,} samples" if self.count else "stored statistics"
         return "; ".join(
             [samples, *drawn, f"{self.extractor['name']} features against {self.reference['name']}"]

@@ -1,30 +1,35 @@
 """Samples on disk: folders of images, `.npz` files with images or statistics, and shards."""
 
 import math
+import os
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
 from numpy.lib import format as npy
-from torch import Tensor
 
 from cafm.contracts.data import Source
 from cafm.data import images
 from cafm.data.locate import BUILT_IN, locate
-from cafm.data.tars import SUFFIXES
+from cafm.data.packing import folders
+from cafm.data.packing.classes import number_classes
+from cafm.data.packing.sources import holds_shards
 from cafm.data.workers import default_workers
-from cafm.errors import UsageError, require
-from cafm.evaluation.samples import Part, Samples, Sourced
+from cafm.errors import UsageError, require, suggest
+from cafm.evaluation.samples import Part, Samples, Sourced, Streamed
 from cafm.pictures import is_image
-from cafm.registry import make
+from cafm.registry import find, make
 from cafm.sampling.record import ARCHIVE, IMAGES, Record
 from cafm.sampling.share import Share
+
+Stored = str | Sequence[str] | Source
 
 STATISTICS = {
     "mu": "moments.mean",
@@ -34,23 +39,40 @@ STATISTICS = {
 }
 
 
-def open_samples(what: str | Source, size: int | None, channels: int | None, endless: int) -> Samples:
-    """Image files and shards are cropped to `size` and converted to `channels`. Arrays stay as they are."""
-    if not isinstance(what, str):
-        return Sourced(what, endless)
-    path = Path(what).expanduser()
-    if what not in BUILT_IN:
+def open_samples(what: Stored, size: int | None, channels: int | None, endless: int) -> Samples:
+    """Image files and foreign shards are cropped to `size` and converted to `channels`. Arrays never are."""
+    if isinstance(what, Source):
+        return _shards(what) if isinstance(what, find("Shards").cls) else Sourced(what, endless)
+    if isinstance(what, str) and what in BUILT_IN:
+        require(not Record.read(Path(what)), f"{what} is also built-in data. Write ./{what} for the folder.")
+    elif isinstance(what, str):
+        path = Path(what).expanduser()
+        require(not is_run(path), f"{path} is the folder of a run or a study, where samples are needed.")
         if path.suffix.lower() == ".npz":
             return Archive(path)
-        if path.is_dir() and not any(child.name.lower().endswith(SUFFIXES) for child in path.iterdir()):
+        if os.path.isdir(path) and not holds_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
             record = Record.read(path)
             return _sampled(path, record, size, channels) if record else Folder(path, size, channels)
-    if size and (manifest := locate(what).manifest):
         require(
-            manifest.shape[-1] >= size,
-            f"{what} holds samples of the shape {manifest.shape}, too small to score at {size} pixels.",
+            re.search(r"[*?[{:]", what) or path.exists(), f"{what} does not exist.{suggest(what, BUILT_IN)}"
         )
-    return Sourced(make("Shards", path=what, size=size, channels=channels), endless)
+    packed = (
+        locate(what).manifest is not None
+    )  # their size is settled, and is compared with the samples' later
+    return _shards(make("Shards", path=what, size=None if packed else size, channels=channels))
+
+
+def _shards(source: Any) -> Samples:
+    require(source.path is not None, "Set Evaluation.reference, or DATA, to the real samples.")
+    location = locate(source.path)
+    if location.seekable or source.name in BUILT_IN:
+        return Sourced(source, 0, [Path(shard.name) for shard in location.shards])
+    return Streamed(source)
+
+
+def is_run(path: Path) -> bool:
+    """Such a folder holds previews, which must never be taken for samples."""
+    return any(os.path.exists(path / name) for name in ("model.safetensors", "config.gin"))  # noqa: PTH110
 
 
 def _sampled(folder: Path, record: Record, size: int | None, channels: int | None) -> Samples:
@@ -71,21 +93,23 @@ def _sampled(folder: Path, record: Record, size: int | None, channels: int | Non
 
 
 class Folder(Samples):
-    """Every image below a folder. Where all lie in subfolders, these are the classes, in sorted order."""
+    """Every image below a folder, with the classes that `cafm pack` would find."""
 
     def __init__(self, folder: Path, size: int | None, channels: int | None) -> None:
-        found = (path.relative_to(folder) for path in folder.glob("*/**/*"))
-        names = sorted(
-            filter(_is_image_file, [*found, *(Path(path.name) for path in folder.iterdir())]), key=str
-        )
-        require(names, f"{folder} holds no images, shards or model.")
-        self.name, self.count, self.size = str(folder), len(names), size
-        self.paths = [folder / name for name in names]
-        self.labels: Tensor | None = None
-        classes = {top: i for i, top in enumerate(sorted({name.parts[0] for name in names}))}
-        if len(classes) > 1 and all(len(name.parts) > 1 for name in names):
-            self.labels = torch.tensor([classes[name.parts[0]] for name in names])
-        spread = [self._image(path) for path in self.paths[:: math.ceil(self.count / 64)]]
+        try:
+            listing = folders.Folder(folder, Path(os.devnull), class_depth=None)
+        except UsageError as error:
+            raise UsageError(
+                f"{folder} holds both training and held-out images. Name one of its parts."
+            ) from error
+        items = sorted(listing.collection(None).items, key=lambda item: item.name)
+        require(items, f"{folder} holds no images, shards or model.")
+        self.name, self.count, self.size = str(folder), len(items), size
+        self.files = [folder / item.name for item in items]
+        if len(classes := [item.label for item in items if item.label is not None]) == len(items):
+            numbers = number_classes(set(classes), None, numbered=False)[1]
+            self.labels = torch.tensor([numbers[name] for name in classes])
+        spread = [self._image(path) for path in self.files[:: math.ceil(self.count / 64)]]
         grey = all(image.mode == "L" for image in spread)
         self.shape = (channels or (1 if grey else 3), spread[0].height, spread[0].width)
 
@@ -93,17 +117,14 @@ class Folder(Samples):
         with ThreadPoolExecutor(default_workers()) as pool:  # Pillow releases the interpreter's lock
             for span in share.spans():
                 rows = slice(span.start, span.stop) if span else slice(1)
-                x = torch.from_numpy(np.stack(list(pool.map(self._pixels, self.paths[rows]))))
+                x = torch.from_numpy(np.stack(list(pool.map(self._pixels, self.files[rows]))))
                 yield Part(x.contiguous(), None if self.labels is None else self.labels[rows])
-
-    def files(self) -> list[Path]:
-        return self.paths
 
     def _pixels(self, path: Path) -> np.ndarray:
         pixels = images.to_array(self._image(path), self.shape[0])
         require(
             pixels.shape == self.shape,
-            f"{path} differs in size from {self.paths[0]}. Crop all images to one size with --size N.",
+            f"{path} differs in size from {self.files[0]}. Crop all images to one size with --size N.",
         )
         return pixels
 
@@ -115,11 +136,6 @@ class Folder(Samples):
             raise UsageError(f"{path} cannot be scored: {error}. Remove or replace it.") from error
 
 
-def _is_image_file(name: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in name.parts)
-    return name.suffix[1:].lower() in images.EXTENSIONS and not hidden
-
-
 class Archive(Samples):
     """ADM's layout: samples in `arr_0`, images with channels last; labels in `arr_1`; `mu`, `sigma`, ...
 
@@ -128,7 +144,7 @@ class Archive(Samples):
 
     def __init__(self, path: Path) -> None:
         self.path, self.name, self.count, self.shape = path, str(path), 0, ()
-        self.labels: Tensor | None = None
+        self.files = [path]
         with self._errors(), zipfile.ZipFile(path), np.load(path, allow_pickle=False) as arrays:
             self.statistics = {
                 STATISTICS[k]: torch.from_numpy(arrays[k].astype(np.float64))
@@ -166,15 +182,13 @@ class Archive(Samples):
                     x.contiguous(), None if self.labels is None else self.labels[rows.start : rows.stop]
                 )
 
-    def files(self) -> list[Path]:
-        return [self.path]
-
     def _describe(self) -> None:
         with self._opened() as (_, shape, dtype):
             require(
                 len(shape) >= 2 and (dtype == np.uint8 or dtype.kind == "f"),
                 f"arr_0 in {self.path} is {dtype} {shape}, not uint8 images (N, H, W, 3) or floats.",
             )
+        require(shape[0], f"{self.path} holds no samples.")
         self.count, self.shape = shape[0], shape[1:]
         self.channels_last = dtype == np.uint8 and len(shape) == 4 and is_image(shape[:0:-1])
         if self.channels_last:

@@ -1,6 +1,8 @@
 """The published feature spaces. Missing weights are an error: no other network ever stands in."""
 
 import io
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -57,7 +59,8 @@ class Inception(_Pretrained):
         )
         try:
             if self.weights is None:
-                tensors = torch.hub.load_state_dict_from_url(url, None, "cpu", weights_only=True)
+                with redirect_stdout(sys.stderr):  # torch announces its download in the midst of --json
+                    tensors = torch.hub.load_state_dict_from_url(url, map_location="cpu", weights_only=True)
             else:
                 tensors = torch.load(Path(self.weights).expanduser(), "cpu", weights_only=True)
             # torch-fidelity would unpickle a path without restriction, so it only gets what was read safely.
@@ -123,7 +126,9 @@ class DINOv2(_Pretrained):
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         pictures = (Image.fromarray(pixels) for pixels in images.permute(0, 2, 3, 1).cpu().numpy())
-        resized = np.stack([picture.resize((224, 224), Image.Resampling.BICUBIC) for picture in pictures])
+        resized = np.stack(
+            [np.asarray(picture.resize((224, 224), Image.Resampling.BICUBIC)) for picture in pictures]
+        )
         x = torch.from_numpy(resized).to(images.device) / 255
         x = (x - x.new_tensor([0.485, 0.456, 0.406])) / x.new_tensor([0.229, 0.224, 0.225])
         return {"vectors": self.network(x.permute(0, 3, 1, 2)).pooler_output}

@@ -1,0 +1,106 @@
+"""Scores of several models over guidance scales, as in the paper's Tables 7 and 13."""
+
+import csv
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from cafm.errors import require
+from cafm.evaluation.cache import digest
+from cafm.evaluation.evaluation import Evaluation
+from cafm.evaluation.scores import Scores, aligned, as_text, require_comparable
+from cafm.files import replacing
+from cafm.model import Model
+from cafm.parallel.world import World
+from cafm.sampling.job import weights_digest
+
+Cell = tuple[str, float]  # a model's name and a guidance scale
+TABLE, PLOT = "guidance.csv", "guidance.png"
+
+log = logging.getLogger(__name__)
+
+
+def sweep(
+    models: Mapping[Cell, Model], evaluation: Evaluation, folder: Path, world: World, device: torch.device
+) -> dict[Cell, Scores]:
+    """Each score is stored under a digest of all that it depends on, and is never measured twice."""
+    _require_one_protocol(models)
+    world.on_first(lambda: folder.mkdir(parents=True, exist_ok=True))
+    results = {}
+    for name in dict.fromkeys(name for name, _ in models):
+        variants = {cell: model for cell, model in models.items() if cell[0] == name}
+        shared = next(iter(variants.values()))  # the variants have one generator
+        weights = weights_digest(shared)
+        shared.to(device)
+        for cell, model in variants.items():
+            key = digest(weights, evaluation.prepare(model))[:12]
+            path = folder / "scores" / f"{name}-{cell[1]:g}-{key}.json"
+            results[cell] = _scores(model, evaluation, path, world)
+            first, value = next(iter(results[cell].values.items()))
+            log.info("%s at guidance %g: %s %s", *cell, first, as_text(value))
+        shared.to("cpu")
+    return results
+
+
+def report(results: Mapping[Cell, Scores], folder: Path) -> str:
+    """Write the table and the plot, and give the table as text. A star marks each model's best row."""
+    require_comparable({f"{name} at {w:g}": scores for (name, w), scores in results.items()}, ["guidance"])
+    names = list(dict.fromkeys(name for scores in results.values() for name in scores.values))
+    with replacing(folder / TABLE) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, ["run", "guidance", *names])
+        writer.writeheader()
+        writer.writerows({"run": run, "guidance": w, **s.values} for (run, w), s in results.items())
+    _plot(results, names, folder / PLOT)
+    lines = [["", "guidance", *names, ""]]
+    for (run, w), scores in results.items():
+        best = min(other.badness(names[0]) for (name, _), other in results.items() if name == run)
+        numbers = [as_text(scores.values.get(name, math.nan)) for name in names]
+        lines.append([run, f"{w:g}", *numbers, "*" * (scores.badness(names[0]) == best < math.inf)])
+    return f"{aligned(lines)}\n{_caption(results)}\nSaved: {folder / TABLE}, {folder / PLOT}"
+
+
+def _require_one_protocol(models: Mapping[Cell, Model]) -> None:
+    """Before hours are spent on scores that could not share a table."""
+    (first, expected), *others = ((name, model.protocol()) for (name, _), model in models.items())
+    for name, protocol in others:
+        for key, value in protocol.items():
+            require(
+                key == "guidance" or value == expected[key],
+                f"{first} and {name} are sampled differently ({key}: {expected[key]} against {value}). "
+                "Give all the same choices, for example with --protocol.",
+            )
+
+
+def _scores(model: Model, evaluation: Evaluation, path: Path, world: World) -> Scores:
+    if stored := world.on_first(lambda: Scores.load(path) if path.is_file() else None):
+        return stored
+    scores = evaluation.score(model)
+    world.on_first(lambda: scores.save(path))
+    return scores
+
+
+def _caption(results: Mapping[Cell, Scores]) -> str:
+    return next(iter(results.values())).summary(guidance=False)
+
+
+def _plot(results: Mapping[Cell, Scores], names: list[str], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    columns = min(len(names), 3)
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(max(3.6 * columns, 6), 2.8 * rows + 0.4), layout="constrained")
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        for run in dict.fromkeys(run for run, _ in results):
+            curve = {w: s.values.get(name, math.nan) for (other, w), s in results.items() if other == run}
+            axes.plot(list(curve), list(curve.values()), marker="o", markersize=4, label=run)
+        higher = any(s.metrics.get(name, {}).get("higher_is_better") for s in results.values())
+        axes.set(xlabel="guidance scale", title=f"{name} {'↑' if higher else '↓'}")
+        axes.grid(alpha=0.3)
+    figure.axes[0].legend()
+    figure.suptitle(_caption(results), fontsize=8, wrap=True, parse_math=False)
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=130)

@@ -1,0 +1,134 @@
+"""An extractor together with what it saw in the reference."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from cafm.contracts.evaluation import Extractor, Metric
+from cafm.errors import require
+from cafm.evaluation import cache
+from cafm.evaluation.features import MOMENTS, as_features, extract, outputs_of
+from cafm.evaluation.samples import Samples
+from cafm.evaluation.scores import Scores
+from cafm.pictures import is_image
+from cafm.registry import make
+from cafm.sampling.protocols import arithmetic, written
+from cafm.sampling.share import from_every_rank
+
+SCORED_ROWS = 50_000  # the most samples whose features are kept for IS, KID, precision and recall
+INCEPTION_WIDTH = 2048
+DEFAULT_METRICS = ("Frechet", "PrecisionRecall", "KernelDistance")
+
+
+class Yardstick:
+    """For samples of one shape. It keeps the features of at most `rows` references."""
+
+    def __init__(
+        self,
+        reference: Samples,
+        extractor: Extractor | None,
+        shape: tuple[int, ...],
+        rows: int,
+        device: torch.device,
+    ) -> None:
+        require(
+            not (shape and reference.shape) or shape == reference.shape,
+            f"The samples have the shape {shape}, but those of {reference.name} have {reference.shape}. "
+            "Use a reference of their size, or a folder of images, which is cropped to fit.",
+        )
+        shape = shape or reference.shape or (3, 8, 8)  # statistics on both sides tell no shape
+        self.dtype = reference.dtype if reference.count else torch.uint8 if is_image(shape) else torch.float32
+        pictures = self.dtype == torch.uint8 and is_image(shape)
+        self.extractor: Extractor = extractor or make("Inception" if pictures else "Identity")
+        self.name, self.distance = type(self.extractor).__name__, getattr(self.extractor, "distance", "fd")
+        if hasattr(self.extractor, "fit"):
+            require(reference.count, f"{self.name} needs samples, but {reference.name} has only statistics.")
+            self.extractor.fit(reference)
+        self.outputs = outputs_of(self.extractor, torch.zeros(1, *shape, dtype=self.dtype, device=device))
+        self.weights = getattr(self.extractor, "digest", None) or cache.digest(written(self.extractor))
+
+        content = reference.digest()
+        self.key = cache.digest(content, self.weights, rows)
+        cacheable = reference.count and reference.known_by_content and hasattr(self.extractor, "digest")
+        if not (tensors := cache.recall(self.key) if cacheable else None):
+            tensors = self.measure(reference, device, rows)
+            if cacheable:
+                cache.remember(self.key, tensors)
+        self.tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+        self.count = reference.count or None
+        self.reference = {
+            "name": reference.name,
+            "count": self.count,
+            "rows": min(reference.count, rows),
+            "digest": content,
+        }
+
+    def measure(self, samples: Samples, device: torch.device, rows: int = SCORED_ROWS) -> dict[str, Tensor]:
+        """A file's own statistics outrank its images: ADM's cover all of ImageNet, its images 10,000."""
+        stored = self._statistics(samples)
+        tensors = extract(samples, self.extractor, device, rows) if samples.count else {}
+        if stored:
+            tensors = {name: tensor for name, tensor in tensors.items() if "moments" not in name} | stored
+        finite = all(tensor.isfinite().all() for tensor in tensors.values())
+        require(finite, f"The features of {samples.name} are not all finite.")
+        return tensors
+
+    def metrics(self, samples: Samples, asked: Sequence[Metric] | None) -> list[Metric]:
+        """Defaults that cannot be computed are left out; a metric that was asked for is an error."""
+        given = _fields(self._statistics(samples))
+        if samples.count:
+            given = given or {MOMENTS[name] for name in self.outputs if name in MOMENTS}
+            given |= set(self.outputs) | ({"labels"} if samples.labelled else set())
+        chosen = []
+        for metric in asked or [make(name) for name in getattr(self.extractor, "metrics", DEFAULT_METRICS)]:
+            lacks = [f"{name} of the samples" for name in getattr(metric, "needs", ()) if name not in given]
+            for name in set(getattr(metric, "needs_reference", ())) - _fields(self.tensors):
+                lacks.append(f"{name} of the reference")
+            require(
+                not (lacks and asked),
+                f"{type(metric).__name__} needs the {' and the '.join(lacks).replace('_', ' ')}, "
+                f"which {self.name} cannot take from {samples.name} and {self.reference['name']}.",
+            )
+            chosen += [] if lacks else [metric]
+        require(chosen, f"No metric of {self.name} applies to {samples.name} and {self.reference['name']}.")
+        return chosen
+
+    def score(self, samples: Samples, asked: Sequence[Metric] | None, device: torch.device) -> Scores:
+        metrics = self.metrics(samples, asked)
+        generated = as_features(self.measure(samples, device), samples.count or None, self.distance, device)
+        reference = as_features(self.tensors, self.count, self.distance, device)
+        values, origins = {}, {}
+        for metric in metrics:
+            with arithmetic(device):
+                results = metric(generated, reference)
+            higher = getattr(metric, "higher_is_better", False)
+            for name, value in results.items():
+                require(name not in values, f"Two metrics give a score named {name}. Keep one of them.")
+                values[name] = float(value)
+                origins[name] = {"settings": written(metric), "higher_is_better": higher}
+        return Scores(
+            values=from_every_rank(values)[0],  # ranks must agree to the last bit on which model is best
+            count=generated.count,
+            protocol=samples.protocol,
+            extractor={"name": self.name, "settings": written(self.extractor), "digest": self.weights},
+            reference=self.reference,
+            metrics=origins,
+            seed=samples.seed,
+        )
+
+    def _statistics(self, samples: Samples) -> dict[str, Tensor]:
+        """Files do not name their extractor. 2,048 features are taken for Inception's, as everyone's are."""
+        width = len(samples.statistics.get("moments.mean", ()))
+        fits = width == self.outputs["vectors"].shape[1] and (
+            width != INCEPTION_WIDTH or self.distance == "fid"
+        )
+        require(
+            fits or samples.count,
+            f"{samples.name} holds only statistics of {width} features, which are not {self.name}'s.",
+        )
+        return dict(samples.statistics) if fits else {}
+
+
+def _fields(tensors: Collection[str]) -> set[str]:
+    return {name.partition(".")[0] for name in tensors}

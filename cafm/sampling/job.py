@@ -1,0 +1,147 @@
+"""Writes any number of samples to a folder: shared among ranks, in bounded memory, and resumable."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from cafm.contracts.data import Condition
+from cafm.errors import UsageError, require
+from cafm.evaluation.cache import digest
+from cafm.files import replacing
+from cafm.model import Model
+from cafm.parallel.world import World
+from cafm.pictures import grid, is_image
+from cafm.sampling.record import GRID, NAME, Format, Record
+from cafm.sampling.share import Share, progress
+from cafm.sampling.stores import ArchiveStore, ImageStore, Store
+
+LOCK = ".lock"
+GRID_SAMPLES = 100  # shown of a larger job
+MAX_GRID_SAMPLES = 4096
+
+log = logging.getLogger(__name__)
+
+
+def write_samples(
+    model: Model,
+    folder: Path,
+    conditions: Sequence[Condition],
+    world: World,
+    format: Format | None = None,
+    seed: int = 0,
+    batch: int | None = None,
+) -> Path:
+    """Gives the path of the result. Repeating a call draws only the samples that the folder lacks."""
+    images, count = is_image(model.sample_shape), len(conditions)
+    format = format or ("png" if images else "npz")
+    require(images or format == "npz", "This model's samples are not images. Use --format npz.")
+    require(
+        format != "grid" or count <= MAX_GRID_SAMPLES,
+        f"A grid holds at most {MAX_GRID_SAMPLES:,} samples. Use --format png or --format npz.",
+    )
+    labels = model.conditioner.parse(conditions).get("label", None) if model.conditioner.classes else None
+    record = Record(
+        model=weights_digest(model),
+        format=format,
+        count=count,
+        seed=seed,
+        protocol=model.protocol() | _chosen(model, conditions, seed),
+        conditions=digest(*conditions) if labels is None else digest(labels),
+        labels=None if labels is None else labels.tolist(),
+    )
+    store = ImageStore(folder, record) if format == "png" else ArchiveStore(folder, record)
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        missing = world.on_first(lambda: _claim(folder, record, store, lock))
+        if missing is not None:
+            world.together(lambda: _draw(model, conditions, missing, store, batch or model.batch, images))
+            world.on_first(lambda: _finish(folder, record, store, images))
+    finally:
+        lock.release()
+    return store.result
+
+
+def weights_digest(model: Model) -> str:
+    return digest(*model.generator.state_dict().values())
+
+
+def _chosen(model: Model, conditions: Sequence[Condition], seed: int) -> dict[str, str]:
+    """Scores of hand-picked classes must not pass for the protocol's."""
+    usual = model.sampling.conditions(model.conditioner, len(conditions), seed)
+    return {} if list(conditions) == usual else {"labels": f"chosen {digest(*conditions)[:12]}"}
+
+
+def _claim(folder: Path, record: Record, store: Store, lock: FileLock) -> list[int] | None:
+    """The indices that are still to be drawn, or None if all is done."""
+    earlier = Record.read(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    require(
+        earlier or all(path.name.startswith(".") for path in folder.iterdir()),
+        f"{folder} is not empty, and holds no {NAME}. Choose another --out.",
+    )
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UsageError(
+            f"Another job is writing to {folder}. Wait for it, or choose another --out."
+        ) from None
+    if earlier:
+        old, new = (asdict(r) | r.protocol | {"protocol": r.protocol["protocol"]} for r in (earlier, record))
+        changed = [key for key in new if key != "finished" and old.get(key) != new[key]]
+        require(
+            not changed, f"{folder} holds samples that differ in: {', '.join(changed)}. Choose another --out."
+        )
+        if earlier.finished and store.complete():
+            log.info("%s is already complete.", folder)
+            return None
+    record.write(folder)
+    missing = store.missing()
+    if len(missing) < record.count:
+        log.info("Resuming: %d of %d samples are there.", record.count - len(missing), record.count)
+    return missing
+
+
+def _draw(
+    model: Model, conditions: Sequence[Condition], missing: list[int], store: Store, batch: int, images: bool
+) -> None:
+    if not missing:
+        return
+    share = Share.of(len(missing), batch)
+    with progress("sampling", len(conditions), len(conditions) - len(missing)) as bar:
+        for span in filter(None, share.spans()):
+            indices = missing[span.start : span.stop]
+            x = model.sample_batch([conditions[i] for i in indices], indices, store.record.seed)
+            require(
+                x.isfinite().all(),
+                f"Samples {indices[0]} to {indices[-1]} are not all finite. "
+                "The weights have diverged, or the guidance is too strong.",
+            )
+            store.add(indices, (model.sampling.to_bytes(x) if images else x.float()).cpu())
+            bar.update(min(len(span) * share.ranks, len(conditions) - bar.n))
+
+
+def _finish(folder: Path, record: Record, store: Store, images: bool) -> None:
+    lacking = store.missing()
+    require(not lacking, f"{folder} lacks {len(lacking)} samples. All ranks must write to one shared folder.")
+    if images:
+        shown, columns = _layout(record)
+        with replacing(folder / GRID) as partial:
+            grid(store.read(shown), columns).save(partial)
+    store.finish()
+    replace(record, finished=True).write(folder)
+    shutil.rmtree(folder / ArchiveStore.PARTS, ignore_errors=True)
+
+
+def _layout(record: Record) -> tuple[range, int | None]:
+    """Which samples the grid shows, and in how many columns: one for each class, where a few take turns."""
+    count = record.count if record.format == "grid" else min(record.count, GRID_SAMPLES)
+    labels = record.labels or []
+    classes = len(set(labels))
+    if 3 < classes <= 20 and labels[classes:] == labels[:-classes]:
+        return range(count), classes
+    stride = record.count // count if labels == sorted(labels) else 1
+    return range(0, count * stride, stride), None

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensordict import TensorDict
+
+import cafm
+from cafm.sampling.field import GuidedField
+from cafm.sampling.share import Share
+from tests.gaussians import gaussian_model
+
+
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(batch=st.integers(1, 9), count=st.integers(1, 9), seed=st.integers(-(2**70), 2**70))
+def test_a_sample_depends_only_on_its_seed_index_and_condition(batch, count, seed):
+    model = gaussian_model(sampler=cafm.make("EulerMaruyama", steps=3), guidance=2)
+    conditions = [i % 3 for i in range(9)]
+    everything = model.sample(conditions, seed)
+    assert torch.equal(model.sample(conditions[:count], seed, batch), everything[:count])
+    assert torch.equal(
+        model.sample_batch([conditions[count - 1]], [count - 1], seed)[0], everything[count - 1]
+    )
+    assert not torch.isin(model.sample(conditions, seed + 1), everything).any()
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(count=st.integers(1, 60), batch=st.integers(1, 9), ranks=st.integers(1, 9))
+def test_ranks_cover_every_sample_once_in_equally_many_turns(count, batch, ranks):
+    spans = [Share(count, batch, rank, ranks).spans() for rank in range(ranks)]
+    assert sorted(i for turns in spans for span in turns for i in span) == list(range(count))
+    assert len({len(turns) for turns in spans}) == 1
+
+
+def test_sampling_leaves_the_random_state_and_the_training_mode_alone():
+    model, modes = gaussian_model(), set()
+    model.generator.network.register_forward_pre_hook(lambda network, _: modes.add(network.training))
+    before = torch.get_rng_state()
+    model.sample([0, 1])
+    assert torch.equal(torch.get_rng_state(), before)
+    assert modes == {False}
+    assert model.generator.training
+
+
+def test_conditions_of_different_lengths_are_guided_in_two_calls():
+    model = gaussian_model(guidance=2)
+    x, condition, empty = torch.ones(2, 2), model.condition([0, 1]), model.condition([None, None])
+    padded = [TensorDict({**c, "text": torch.zeros(2, n)}, [2]) for c, n in ((condition, 5), (empty, 1))]
+    together, apart = (
+        GuidedField(model.generator, model.sampling, *pair)(x, 0.5) for pair in ((condition, empty), padded)
+    )
+    assert torch.equal(together, apart)
+    assert [batch for _, batch in model.generator.network.calls] == [4, 2, 2]
+
+
+def test_nothing_to_sample_is_an_error():
+    with pytest.raises(cafm.UsageError, match="at least one"):
+        gaussian_model().sample([])
