@@ -3,15 +3,8 @@
 import inspect
 import textwrap
 
-from cafm.contracts import KINDS
+from cafm.contracts import KINDS, SUPPLIED
 from cafm.registry import SETTINGS, Component, canonical_kind, components
-
-# What the run passes to a constructor, and a gin file therefore does not.
-SUPPLIED = {
-    "network": ("shape", "classes", "output", "target_time"),
-    "formulation": ("build",),
-    "conditioner": ("classes", "class_names"),
-}
 
 
 def as_text(subject: str | None = None) -> str:

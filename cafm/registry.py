@@ -12,7 +12,7 @@ from typing import Any, TypeVar, get_type_hints
 import gin
 
 from cafm.arguments import conform, describe
-from cafm.contracts import KINDS
+from cafm.contracts import KINDS, SUPPLIED
 from cafm.errors import UsageError, require, suggest
 
 Class = TypeVar("Class", bound=type)
@@ -68,7 +68,9 @@ class Component:
     def _argument(self, name: str, given: Mapping[str, Any]) -> Any:
         default = self.parameters[name].default
         if name not in given or given[name] is default:
-            require(default is not inspect.Parameter.empty, f"{self.name}.{name} must be set.")
+            supplied = name in SUPPLIED.get(self.kind, ())
+            hint = f" In gin, write @{self.name} without parentheses, and the run sets it." * supplied
+            require(default is not inspect.Parameter.empty, f"{self.name}.{name} must be set.{hint}")
             return default
         value, annotation = given[name], self._annotations.get(name, Any)
         try:

@@ -46,3 +46,11 @@ class Labels:
         number = int(condition)
         require(0 <= number <= self.classes, f"There is no class {number}: use 0 to {self.classes - 1}.")
         return number
+
+
+@cafm.register("conditioner")
+class Unconditional(Labels):
+    """Ignores any labels that the data has."""
+
+    def __init__(self) -> None:
+        super().__init__()

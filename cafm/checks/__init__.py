@@ -6,13 +6,13 @@ from typing import Any
 
 from cafm.checks import flow, pipeline, training
 from cafm.checks.expect import Breach
+from cafm.contracts import SUPPLIED
 from cafm.errors import UsageError, require
 from cafm.randomness import seeded
 from cafm.registry import Component, components, find
 from cafm.weights.tensors import CPU
 
 CHECKS: dict[str, Callable[..., None]] = {**flow.CHECKS, **training.CHECKS, **pipeline.CHECKS}
-BUILT_BY_THE_RUN = ("network", "formulation", "conditioner")  # their checks supply some of the arguments
 
 
 def check(component: Any, /, **arguments: Any) -> None:
@@ -26,7 +26,7 @@ def check(component: Any, /, **arguments: Any) -> None:
     is_instance = not (isinstance(component, str) or inspect.isclass(component))
     try:
         with seeded(CPU, "check"):
-            if registered.kind in BUILT_BY_THE_RUN:
+            if registered.kind in SUPPLIED:  # the check stands in for the run
                 CHECKS[registered.kind](component if is_instance else registered, **arguments)
             else:
                 CHECKS[registered.kind](component if is_instance else registered.build(**arguments))

@@ -7,7 +7,7 @@ the number of updates and the memory needed.
 import argparse
 
 from cafm.commands import add_gin_arguments
-from cafm.commands.bench import positive
+from cafm.options.model import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

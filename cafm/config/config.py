@@ -100,6 +100,8 @@ class Config:
             for binding in self.bindings.values():
                 self._bind(binding)
             yield
+        except UsageError as error:
+            raise UsageError(error.message) from None  # without the call stack that gin appends
         finally:
             gin.clear_config()
 

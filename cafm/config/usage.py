@@ -31,7 +31,7 @@ class Usage:
                 self.shadowed_by.update(dict.fromkeys(matches[1:], matches[0]))
             else:
                 self.defaults.append(replace(entry, key=entry.key._replace(scope="")))
-        macros = self._reachable((config.bindings[key].value for key in self.used), components=False)
+        macros = self._reachable((config.bindings[key].value for key in self.used), through_components=False)
         self.used |= {binding.key for name, binding in config.macros.items() if name in macros}
 
     def effective(self) -> Config:
@@ -84,15 +84,17 @@ class Usage:
         if key in self.shadowed_by:
             return order[self.shadowed_by[key]] > order[key]
         displaced = [old.value for old, new in self.config.replaced if order[new.key] > order[key]]
-        return (key.name if key.parameter else str(key)) in self._reachable(displaced, components=True)
+        names = self._reachable(displaced, through_components=True)
+        lost_player = key.scope == DISCRIMINATOR and not names.isdisjoint(components("objective"))
+        return lost_player or (key.name if key.parameter else str(key)) in names
 
-    def _reachable(self, values: Iterable[Any], components: bool) -> set[str]:
+    def _reachable(self, values: Iterable[Any], through_components: bool) -> set[str]:
         """The names that `values` lead to, through macros and perhaps through components' bindings."""
         names: set[str] = set()
         pending = list(values)
         while pending:
             for link in links(pending.pop()):
-                if link.name not in names and (components or isinstance(link, Macro)):
+                if link.name not in names and (through_components or isinstance(link, Macro)):
                     names.add(link.name)
                     pending += [b.value for key, b in self.config.bindings.items() if key.name == link.name]
         return names

@@ -12,3 +12,10 @@ KINDS: dict[str, type] = {
     **sampling.KINDS,
     **evaluation.KINDS,
 }
+
+# What the run passes to a constructor, and a gin file therefore does not.
+SUPPLIED: dict[str, tuple[str, ...]] = {
+    "network": ("shape", "classes", "output", "target_time"),
+    "formulation": ("build",),
+    "conditioner": ("classes", "class_names"),
+}

@@ -19,14 +19,7 @@ CHOICES = ("interval", "channels", "noise_scale", "labels", "decoder", "gpu_prec
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("loading a model")
-    group.add_argument(
-        "--import",
-        dest="modules",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="a module or .py file that registers components of your own",
-    )
+    add_import_argument(group)
     group.add_argument(
         "--network",
         action="append",
@@ -58,6 +51,17 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
     group.add_argument("--decoder", metavar="VAE", help="a folder or a Hugging Face name")
     group.add_argument("--gpu-precision", choices=["float32", "tf32", "bf16"])
     return group
+
+
+def add_import_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file that registers components of your own",
+    )
 
 
 def positive(text: str) -> int:

@@ -12,6 +12,7 @@ from torch import nn
 from cafm.config.config import Config
 from cafm.config.syntax import Key
 from cafm.config.usage import Usage
+from cafm.contracts import SUPPLIED
 from cafm.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.errors import UsageError, require
 from cafm.generator import Generator
@@ -22,8 +23,6 @@ from cafm.training.settings import Data, Execution, Optimizer, Run
 from cafm.weights.files import Stored, read_weights
 from cafm.weights.load import generator_description
 from cafm.weights.tensors import CPU, construct
-
-CONTEXT = ("shape", "classes", "output", "target_time")  # a network's arguments that the run supplies
 
 
 @dataclass
@@ -135,6 +134,10 @@ def _inherit_architecture(config: Config, run: Run, data: Data, resumed: Config 
     if description := generator_description(start):
         check_start(start, description, name, run, data)
         arguments = description["arguments"].items()
-        plain = {key: value for key, value in arguments if key not in CONTEXT and not isinstance(value, dict)}
+        plain = {
+            key: value
+            for key, value in arguments
+            if key not in SUPPLIED["network"] and not isinstance(value, dict)
+        }
         config.adopt(name, plain, GENERATOR, str(start.path))
     return start

@@ -60,14 +60,18 @@ class Logs:
         self.board = SummaryWriter(str(folder), purge_step=step + 1 if step else 0)
         self.batch, self.step, self.clock = batch, step, time.perf_counter()
         layout = "{desc} {percentage:3.0f}% |{bar}| {n}/{total} [{elapsed}, {remaining} left{postfix}]"
-        self.bar = tqdm(desc=folder.name, initial=step, total=steps, bar_format=layout, smoothing=0.05)
+        self.bar = tqdm(
+            desc=folder.name, initial=step, total=steps, bar_format=layout, smoothing=0.05, miniters=1
+        )
         if not getattr(self.bar.fp, "isatty", bool)():
-            self.bar.mininterval = SECONDS_BETWEEN_LINES
+            self.bar.mininterval = self.bar.maxinterval = SECONDS_BETWEEN_LINES
         self.losses = ""
 
     def advance(self) -> None:
-        if self.bar.update() and (rate := self.bar.format_dict["rate"]):
-            self.bar.set_postfix_str(f"{rate * self.batch:,.1f} images/s{self.losses}")
+        if not self.losses:  # until the first row, which may be long in coming
+            rate = (self.bar.n + 1 - self.step) * self.batch / (time.perf_counter() - self.clock)
+            self.bar.set_postfix_str(f"{rate:,.1f} images/s", refresh=False)
+        self.bar.update()
 
     def write(self, step: int, row: Row) -> None:
         now = time.perf_counter()

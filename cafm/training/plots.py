@@ -54,18 +54,20 @@ def flow_in_one_dimension(
     noised = (interpolate(model.generator.interpolant, data, noise, t[None])[0] for t in times)
     density = torch.stack([x.histogram(edges).hist for x in noised], dim=1).sqrt()
     for axes, alpha in zip(maps, (1, 0.35), strict=False):
-        axes.imshow(density, cmap="Greys", alpha=alpha, **area)
+        axes.imshow(density.numpy(), cmap="Greys", alpha=alpha, **area)
 
     paths = _trajectories(model, conditions[:PATHS])
-    maps[1].plot(list(paths), torch.stack(list(paths.values())).cpu(), color="tab:blue", linewidth=0.5)
+    maps[1].plot(
+        list(paths), torch.stack(list(paths.values())).cpu().numpy(), color="tab:blue", linewidth=0.5
+    )
     if discriminator:
         potential = _potential(model, discriminator, (edges[1:] + edges[:-1]) / 2, times)
         bound = float(potential.abs().max())
-        figure.colorbar(maps[2].imshow(potential, cmap="coolwarm", vmin=-bound, vmax=bound, **area))
+        figure.colorbar(maps[2].imshow(potential.numpy(), cmap="coolwarm", vmin=-bound, vmax=bound, **area))
 
-    histogram.hist(real[:, 0], edges, density=True, color="silver", label="data")
+    histogram.hist(real[:, 0].numpy(), edges.numpy(), density=True, color="silver", label="data")
     generated = model.sample(conditions)[:, 0].nan_to_num().clamp(-reach, reach).cpu()
-    histogram.hist(generated, edges, density=True, histtype="step", label="generated")
+    histogram.hist(generated.numpy(), edges.numpy(), density=True, histtype="step", label="generated")
     histogram.set(title="samples", yticks=[])
     histogram.legend(fontsize="small")
     return _rendered(figure)

@@ -21,7 +21,9 @@ def read_torch_file(path: Path) -> dict[str, Tensor]:
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # both trainers save their arguments
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, ValueError) as error:
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
+        if isinstance(error, PermissionError):
+            raise
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise UsageError(
                 f"{path} holds a Python object ({found[1]}), and loading it could run code. "

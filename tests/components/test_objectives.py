@@ -1,0 +1,147 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import softplus
+
+from cafm import UsageError, make
+from cafm.components.objectives.afm import GradientNormalizer
+from cafm.contracts.data import Cursor
+from cafm.contracts.training import Batch
+from cafm.training.costs import parameter_count
+from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, TINY, TinyBuilder, labels, randomized, trainer_for
+
+
+def batch_for(name, discrete=False):
+    torch.manual_seed(0)
+    x, noise = torch.randn(2, 4, *TINY[name]["shape"])
+    t = torch.tensor([0.2, 0.5, 0.7, 1.0])
+    return Batch(
+        x, noise, t, labels([0, 1, 5, 2]), torch.tensor([0.1, 0.4995, 0.0, 0.5]) if discrete else None
+    )
+
+
+@pytest.mark.parametrize("metric", [None, [[2, 1, 0], [1, 2, 0], [0, 0, 3]]])
+def test_flow_matching_under_a_metric(metric):
+    objective, (x, noise, t, condition, _) = make("FM", metric=metric), batch_for("MLP")
+    models = objective.models(TinyBuilder("MLP"))
+    error = models["generator"](torch.lerp(x, noise, t[:, None]), t, condition) - (noise - x)
+    matrix = torch.tensor(metric).float() if metric else torch.eye(3)
+    loss = objective("generator", models, batch_for("MLP"), 0).terms["matching"]
+    torch.testing.assert_close(loss, (error @ matrix * error).mean())
+
+
+def test_sharpness_weighs_differences_between_neighbours():
+    objective, batch = make("FM", sharpness=2), batch_for("SiT")
+    terms = objective("generator", objective.models(TinyBuilder("SiT")), batch, 0).terms
+    error = batch.noise - batch.x  # a fresh SiT gives 0
+    edges = (error[..., 1:] - error[..., :-1]).square().sum() + (
+        error[:, :, 1:] - error[:, :, :-1]
+    ).square().sum()
+    torch.testing.assert_close(terms["sharpness"], 2 * edges / error.numel())
+
+
+@pytest.mark.parametrize("metric", [[[1, 2], [2, 1]], [[1, 0.5], [0, 1]], [[1, 0]]])
+def test_only_a_positive_definite_metric_is_taken(metric):
+    with pytest.raises(UsageError, match=r"FM\.metric must be"):
+        make("FM", metric=metric)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_separate_and_naive_logits(name):
+    x, w, t, condition, _ = batch_for(name)
+    separate, naive = (randomized(make(kind, build=TinyBuilder(name))) for kind in ("Separate", "Naive"))
+    expected = (separate.slope(x, t, condition) * w).flatten(1).sum(1) + separate.offset(x, t, condition)
+    torch.testing.assert_close(separate(x, t, condition, torch.stack([x, w])).logits[1], expected)
+    expected = naive.network(torch.cat([x, w], dim=1), t, condition)
+    torch.testing.assert_close(naive(x, t, condition, torch.stack([x, w])).logits[1], expected)
+
+
+def test_reverse_mode_refuses_batch_norm():
+    builder = TinyBuilder("MLP")
+    builder.discriminator = lambda: nn.Sequential(nn.BatchNorm1d(3))
+    with pytest.raises(UsageError, match="BatchNorm"):
+        make("JVP", build=builder)
+
+
+def test_afm_losses_and_its_normalised_gradient():
+    regularizers = [make("OptimalTransport", weight=0.25), make("Centering", weight=0.01)]
+    objective = make("AFM", contrastive=make("Relativistic"), regularizers=regularizers)
+    models = {name: randomized(model) for name, model in objective.models(TinyBuilder("MLP")).items()}
+    generator, discriminator = models.values()
+    batch = x, noise, s, condition, t = batch_for("MLP", discrete=True)
+
+    x_s = torch.lerp(x, noise, s[:, None])
+    fake = x_s + (t - s)[:, None] * generator(x_s, s, condition, t)
+    torch.manual_seed(1)
+    real_logit = discriminator(torch.lerp(x, torch.randn_like(x), t[:, None]), t, condition)
+    fake_logit = discriminator(fake, t, condition)
+    adversarial = softplus(real_logit - fake_logit).mean()
+    transport = 0.25 * ((fake - x_s).square().mean(1) / (s - t).clamp(min=0.001)).mean()
+    (arriving,) = torch.autograd.grad(adversarial, fake, retain_graph=True)
+    size = (0.1 * arriving.numel() * arriving.square().sum()).sqrt()
+    expected = torch.autograd.grad(adversarial / (size + 1e-8) + transport, list(generator.parameters()))
+
+    torch.manual_seed(1)
+    terms = objective("discriminator", models, batch, 0).terms
+    torch.testing.assert_close(terms["adversarial"], softplus(fake_logit - real_logit).mean())
+    torch.testing.assert_close(terms["centering"], 0.01 * (real_logit + fake_logit).square().mean())
+    torch.manual_seed(1)
+    terms = objective("generator", models, batch, 1).terms
+    torch.testing.assert_close(terms, {"adversarial": adversarial, "optimal_transport": transport})
+    torch.testing.assert_close(
+        torch.autograd.grad(sum(terms.values()), list(generator.parameters())), expected
+    )
+
+
+def test_the_running_size_advances_once_a_step_and_ignores_nan():
+    normalizer = GradientNormalizer()
+    for value in (1.0, 3.0, torch.nan):  # three micro-batches: m = 0.1 × mean(1, 9)
+        normalizer.for_step(0)(torch.tensor([value]))
+    assert normalizer.for_step(1)(torch.tensor([2.0])).item() == pytest.approx(
+        2 / (0.9 * 0.5 + 0.1 * 4) ** 0.5
+    )
+
+
+VARIANTS = {
+    "FM": ["gin/small/fm.gin", *SHORT],
+    "FM, GVP, noise": ["gin/small/fm.gin", *SHORT, "Run.interpolant=@GVP()", "NETWORK.prediction=noise"],
+    "FM, VP, unconditional": [
+        "gin/small/fm.gin",
+        *SHORT,
+        "Run.interpolant=@VP()",
+        "Data.conditioner=@Unconditional",
+    ],
+    "AFM": ["gin/small/afm.gin", *SHORT, "JUMPS=2"],
+    "AFM, any step": ["gin/small/afm.gin", *SHORT, "Run.times=@AnyStep()"],
+    **{
+        f: ["gin/small/cafm.gin", *SHORT_CAFM, f"CAFM.formulation=@{f}"] for f in ("JVP", "Separate", "Naive")
+    },
+    **{
+        c: ["gin/small/cafm.gin", *SHORT_CAFM, f"CAFM.contrastive=@{c}()"]
+        for c in ("Hinge", "NonSaturating", "Relativistic")
+    },
+    "penalties, bf16": [
+        "gin/small/cafm.gin",
+        *SHORT_CAFM,
+        "CAFM.regularizers=[@R1(), @R2()]",
+        "PRECISION=bf16",
+    ],
+}
+
+
+@pytest.mark.parametrize("network", ON_DIGITS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_trains_every_network(variant, network):
+    file, *overrides = (text.replace("NETWORK", network) for text in VARIANTS[variant])
+    trainer = trainer_for(file, *overrides, *ON_DIGITS[network])
+    before = {
+        name: [p.clone() for p in randomized(player.model).parameters()]
+        for name, player in trainer.players.items()
+    }
+    batches = trainer.data.source.batches(Cursor(0, 8))
+    for step in range(5):
+        _, (*_, update) = trainer.step(step, trainer.micro_batches(step, next(batches)))
+        assert 0 < update["gradient_norm"] < torch.inf
+    for name, player in trainer.players.items():
+        moved = sum((p != old).sum() for p, old in zip(player.model.parameters(), before[name], strict=True))
+        assert moved > parameter_count(player.model) / 2

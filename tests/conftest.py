@@ -1,0 +1,27 @@
+import logging
+
+import pytest
+import torch
+
+from tests.data.conftest import tiny_vae  # noqa: F401
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAFM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def library_logging():
+    """The command line takes the logger over; the next test starts as a library user would."""
+    yield
+    logger = logging.getLogger("cafm")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)

@@ -1,0 +1,108 @@
+"""Starts real processes for the tests. As a script, it is one rank that trains a list of runs."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import torch
+
+from cafm.config.config import Config
+from cafm.parallel.world import World
+from cafm.training.checkpoints import Checkpoints
+from cafm.training.experiment import assemble
+from cafm.training.trainer import Trainer
+from tests.helpers import CPU, ROOT
+
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONPATH": str(ROOT),
+    "CAFM_TIMEOUT": "120",
+}
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def start(runs, torchrun=(), **environment):
+    """Each run is (gin file, overrides, folder)."""
+    command = [
+        sys.executable,
+        *["-m", "torch.distributed.run", *torchrun] * bool(torchrun),
+        "-m",
+        "tests.parallel.launch",
+    ]
+    return subprocess.Popen(
+        [*command, json.dumps(runs, default=str)],
+        env={**os.environ, **ENVIRONMENT, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def on_loopback(port, ranks=2):
+    return [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+
+def finish(process, status=0):
+    try:
+        output, _ = process.communicate(timeout=400)
+    finally:
+        process.terminate()
+    assert process.returncode == status, output[-4000:]
+    return output
+
+
+def saved_state(folder):
+    """The last checkpoint, loaded into a single process whatever wrote it."""
+    config = Config.load([folder / "config.gin"])
+    state = Trainer(assemble(config, resumed=config), World(CPU), resuming=True).state()
+    checkpoints = Checkpoints(folder, World(CPU), keep=1)
+    checkpoints.load(checkpoints.latest().step, state)
+    return state
+
+
+def _arrange_fault(rank, place, step, fault):
+    """At the given step of one rank: a signal to itself, or NaN in its data."""
+    if os.environ.get("RANK", "0") != rank:
+        return
+    original_step, original_commit = Trainer.step, Checkpoints._commit
+
+    def faulty_step(self, number, batches):
+        if number == int(step) and fault == "NaN":
+            batches = (batch._replace(x=batch.x * torch.nan) for batch in batches)
+        elif number == int(step):
+            os.kill(os.getpid(), getattr(signal, fault))
+        return original_step(self, number, batches)
+
+    def faulty_commit(self, partial, manifest):
+        if manifest["progress"]["step"] == int(step):
+            os.kill(os.getpid(), getattr(signal, fault))
+        original_commit(self, partial, manifest)
+
+    if place == "step":
+        Trainer.step = faulty_step
+    else:
+        Checkpoints._commit = faulty_commit
+
+
+if __name__ == "__main__":
+    from cafm.cli import main
+
+    if fault := os.environ.get("FAULT"):
+        _arrange_fault(*fault.split())
+    runs = json.loads(sys.argv[1])
+    if len(runs) > 1 and "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")  # once, since joining again would race for the port
+    for file, overrides, folder in runs:
+        if status := main(
+            ["train", f"--gin={file}", f"--out={folder}", *(f"--set={text}" for text in overrides)]
+        ):
+            sys.exit(status)

@@ -1,0 +1,134 @@
+"""Real ranks give the single process's numbers."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import cafm
+from cafm.training.logs import read_metrics
+from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, experiment_for, randomized
+from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
+
+CAFM = "gin/small/cafm.gin"
+# With β₁ above 0 the first moments hold every step's gradients. Clipping acts at some steps.
+EXACT = ["PRECISION=float64", "Optimizer.betas=(0.5, 0.9)", "Optimizer.clip=3"]
+RECIPES = {
+    "reverse": (CAFM, "JiT", SHORT_CAFM),
+    "sit": (CAFM, "SiT", [*SHORT_CAFM, "DISCRIMINATOR_NORM=layer", "CAFM.regularizers=[@R1()]"]),
+    "forward": (CAFM, "JiT", [*SHORT_CAFM, "JVP.mode=forward"]),
+    "separate": (CAFM, "SiT", [*SHORT_CAFM, "CAFM.formulation=@Separate"]),
+    "naive": (CAFM, "SiT", [*SHORT_CAFM, "CAFM.formulation=@Naive"]),
+    "afm": ("gin/small/afm.gin", "SiT", [*SHORT, "JUMPS=2"]),
+    "fm": ("gin/small/fm.gin", "JiT", SHORT),
+}
+LAYOUTS = ["ddp", "fsdp"]
+# (recipe, layout, activation checkpointing, micro-batch); a rank's share is 4
+QUICK = [("reverse", layout, on, size) for layout in LAYOUTS for on in (False, True) for size in (4, 2)]
+OTHERS = [
+    (name, layout, on, 2)
+    for name in list(RECIPES)[1:]
+    for layout, on in (("ddp", True), ("fsdp", False), ("fsdp", True))
+]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """(recipe, overrides) → (gin file, all overrides, folder), starting from random weights."""
+    root = tmp_path_factory.mktemp("layouts")
+    for network in ("SiT", "JiT"):
+        generator = cafm.make(
+            network, **experiment_for(CAFM, *ON_DIGITS[network]).networks[0][1]._spec.arguments
+        )
+        save_file(randomized(generator).state_dict(), root / f"{network}.safetensors")
+
+    def describe(recipe, *overrides, exact=EXACT):
+        file, network, own = RECIPES[recipe]
+        folder = root / "-".join([recipe, *overrides]).replace("/", "_")
+        return (
+            file,
+            [*own, *ON_DIGITS[network], *exact, f"INIT={root}/{network}.safetensors", *overrides],
+            folder,
+        )
+
+    return describe
+
+
+def on_two_ranks(run, recipe, layout, recompute, size):
+    return run(recipe, f"PARALLEL={layout}", f"Execution.recompute={recompute}", f"MICRO_BATCH={size}")
+
+
+def assert_close(folder, reference):
+    torch.testing.assert_close(saved_state(folder), saved_state(reference), rtol=1e-9, atol=1e-9)
+    for ours, theirs in zip(*(read_metrics(f / "metrics.jsonl") for f in (folder, reference)), strict=True):
+        names = [name for name, value in theirs.items() if name != "images_per_second" and value is not None]
+        assert [ours[name] for name in names] == pytest.approx(
+            [theirs[name] for name in names], rel=1e-6, abs=1e-9
+        )
+
+
+@pytest.fixture(scope="module")
+def quick(run):
+    finish(start([on_two_ranks(run, *case) for case in QUICK], on_loopback(free_port())))
+
+
+@pytest.fixture(scope="module")
+def others(run):
+    finish(start([on_two_ranks(run, *case) for case in OTHERS], on_loopback(free_port())))
+
+
+@pytest.mark.parametrize(
+    "case", [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in OTHERS)], ids=str
+)
+def test_two_ranks_give_the_gradients_of_one(run, case, request):
+    request.getfixturevalue("quick" if case in QUICK else "others")
+    assert_close(on_two_ranks(run, *case)[2], cafm.train(*run(case[0], f"MICRO_BATCH={case[3]}")))
+
+
+@pytest.mark.slow
+def test_hybrid_sharding_on_four_ranks(run):
+    hybrid = run("reverse", "PARALLEL=fsdp", "Execution.shard_ranks=2")
+    finish(start([hybrid], on_loopback(free_port(), ranks=4)))
+    assert_close(hybrid[2], cafm.train(*run("reverse", "MICRO_BATCH=2")))
+
+
+@pytest.mark.slow
+def test_resuming_under_other_layouts_and_sharded_outputs(run):
+    file, overrides, folder = run("reverse", "MICRO_BATCH=4", "SEED=0")
+    outputs = [
+        "Execution.preview_every=12",
+        "Execution.previews=4",
+        "Sampling.sampler=@Euler()",
+        "Euler.steps=2",
+    ]
+    outputs += [
+        "REFERENCE=digits-test",
+        "Evaluation.extractor=@Identity()",
+        "Evaluation.samples=9",
+        "Evaluation.every=6",
+    ]
+    sharded = run("reverse", "MICRO_BATCH=4", "PARALLEL=fsdp", *outputs)[:2]
+    halves = [
+        run("reverse", f"PARALLEL={layout}", "PRECISION=bf16", "Execution.recompute=True", exact=())
+        for layout in LAYOUTS
+    ]
+    legs = [
+        (file, [*overrides, f"STEPS={steps}", f"PARALLEL={layout}"], folder)
+        for steps, layout in ((6, "fsdp"), (9, "ddp"))
+    ]
+    finish(start([*legs, (*sharded, folder.with_name("sharded")), *halves], on_loopback(free_port())))
+
+    assert_close(cafm.train(file, overrides, folder), cafm.train(*run("reverse", "MICRO_BATCH=4")))
+    shutil.rmtree(folder)
+    alone = cafm.train(sharded[0], sharded[1], folder)
+    for name in ("model.safetensors", "best.safetensors"):
+        torch.testing.assert_close(
+            *(cafm.load(f / name).generator.state_dict() for f in (alone, folder.with_name("sharded")))
+        )
+    assert_close(folder.with_name("sharded"), alone)
+    assert (alone / "samples/step-000000012.png").read_bytes() == (
+        folder.with_name("sharded") / "samples/step-000000012.png"
+    ).read_bytes()
+    losses = [read_metrics(half[2] / "metrics.jsonl")[-1]["discriminator/loss"] for half in halves]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)

@@ -1,0 +1,37 @@
+import re
+
+import pytest
+
+from cafm.bench.measure import extra_bytes
+from cafm.cli import main
+from cafm.contracts.data import Cursor
+from cafm.training.memory import estimate
+from tests.helpers import CPU, FIXTURES, ON_DIGITS, experiment_for, trainer_for
+
+SIT = ["gin/small/cafm.gin", *ON_DIGITS["SiT"], "SiT.width=32", "SiT.patch=2", "BATCH=16"]
+
+
+def test_check_reports_a_run_and_a_study(capsys):
+    assert (
+        main(["check", "--gin=gin/sit_xl2.gin", "--set=SiT.depth=1", "--set=PARALLEL=fsdp", "--ranks=8"]) == 0
+    )
+    assert re.search(
+        r"(?s)2,352 updates.*about [\d.]+ GiB.*Still to be set: DATA, INIT", capsys.readouterr().out
+    )
+    assert main(["check", "--gin=gin/quickstart.gin"]) == 0
+    assert re.search(
+        r"(?s)cafm \(from fm\).*read a batch of \(128, 1, 14, 14\).*4 runs", capsys.readouterr().out
+    )
+
+
+def test_check_reads_the_starting_weights(capsys):
+    assert main(["check", "--gin=gin/small/cafm.gin", f"--set=INIT={FIXTURES / 'run_v1'}"]) == 2
+    assert "samples shaped (1,)" in capsys.readouterr().err
+
+
+def test_the_estimate_is_near_the_memory_that_a_step_takes():
+    trainer = trainer_for(*SIT)
+    fields = next(trainer.data.source.batches(Cursor(0, 16)))
+    step = extra_bytes(lambda: trainer.step(0, trainer.micro_batches(0, fields)), CPU)
+    measured = step + sum(tensor.nbytes for tensor in trainer.state().values())
+    assert sum(estimate(experiment_for(*SIT), ranks=1)) == pytest.approx(measured, rel=0.15)
