@@ -1,6 +1,7 @@
 """The spaces in which a flow can live."""
 
 import hashlib
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -138,7 +139,9 @@ class VAE:
         autoencoder = import_extra("diffusers", "latents").AutoencoderKL
         place = str(self._folder) if self._folder.is_dir() else self.model
         try:
-            return getattr(autoencoder, method)(place, subfolder=self.subfolder, **options)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module="huggingface_hub")  # about how diffusers calls it
+                return getattr(autoencoder, method)(place, subfolder=self.subfolder, **options)
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"The VAE {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\nGive a name "

@@ -1,5 +1,6 @@
 """Decoding, cropping and encoding items on all cores, in order and with bounded memory."""
 
+import signal
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -19,7 +20,7 @@ from cafm.data.tars import MAX_MEMBER_BYTES
 from cafm.data.workers import follow_parent
 from cafm.errors import UsageError
 
-CHUNK = 32  # items that a worker gets at once
+CHUNK = 16  # items that a worker gets at once
 SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "png": {"format": "PNG", "compress_level": 1},
     "jpg": {"format": "JPEG", "quality": 95, "subsampling": 0},
@@ -67,12 +68,12 @@ def convert_all(
         for chunk in chunks:
             yield from converter(chunk)
         return
-    pool = ProcessPoolExecutor(workers, initializer=follow_parent)
+    pool = ProcessPoolExecutor(workers, initializer=_start_worker)
     pending: deque[Future[list[tuple[Item, Converted]]]] = deque()
     try:
         for chunk in chunks:
             pending.append(pool.submit(converter, chunk))
-            if len(pending) > 2 * workers:
+            if len(pending) > 4 * workers:
                 yield from pending.popleft().result()
         while pending:
             yield from pending.popleft().result()
@@ -81,9 +82,12 @@ def convert_all(
             "A worker was killed, probably for lack of memory. Repeat the command with fewer --workers."
         ) from None
     finally:
-        for process in list(pool._processes.values()) if pending else ():
-            process.kill()  # the pool would wait for them, and they ignore its SIGTERM
         pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    follow_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # with which a broken pool stops its other workers
 
 
 def _read(item: Item) -> bytes:

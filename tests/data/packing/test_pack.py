@@ -1,6 +1,11 @@
 import json
 import os
+import signal
+import subprocess
+import sys
+import time
 
+import numpy as np
 import pytest
 import webdataset
 
@@ -75,3 +80,20 @@ def test_shards_are_packed_again_with_their_classes(source, tmp_path):
     batch = everything(tmp_path / "small")
     assert shards(tmp_path / "small").info.class_names == ("a", "b") and batch["x"].shape == (80, 3, 2, 2)
     assert [n // 40 for n in numbers_in(batch)] == batch["label"].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)])
+def test_a_signalled_pack_ends_with_its_workers_and_continues(tmp_path, send, number):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).integers(0, 256, (3000, 48, 48, 3), dtype=np.uint8))
+    arguments = (tmp_path / "x.npy", tmp_path / "out", "--shard-size=100")
+    command = [sys.executable, "-m", "cafm", "pack", *arguments, "--workers=2"]
+    with subprocess.Popen(command, start_new_session=True, stdout=subprocess.PIPE) as process:
+        try:
+            while process.poll() is None and not (tmp_path / "out/shard-000001.tar").exists():
+                time.sleep(0.005)
+            send(process.pid, number)
+            process.communicate(timeout=30)  # returns once no worker holds the pipe
+        finally:
+            process.kill()
+    assert pack(*arguments) == 0 and shards(tmp_path / "out").info.count == 3000
