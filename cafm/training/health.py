@@ -35,6 +35,6 @@ class Health:
             self.warmup_end = None
             if not advantage > LEAST_ADVANTAGE:
                 logger.warning(
-                    f"Warning: the discriminator has learnt nothing in its warm-up (it beats guessing by "
-                    f"{advantage:.3f}), so G may drift. Raise WARMUP, or change discriminator/Optimizer.rate."
+                    f"Warning: the discriminator has learnt nothing in its warm-up (its advantage over guessing "
+                    f"is {advantage:.3f}), so G may drift. Raise WARMUP, or change discriminator/Optimizer.rate."
                 )

@@ -1,5 +1,7 @@
 """A model with its optimizer, clipping and moving average."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
@@ -30,12 +32,8 @@ class Player:
         self.failures = torch.zeros(1, device=layout.world.device)  # the latest updates, if all were skipped
 
         self._counts = list(self.counts)
-        self._moments = {kind: [local(m) for m in named.values()] for kind, named in self.moments.items()}
-        with torch.no_grad():
-            self._weights = [local(parameter.detach()) for parameter in self.parameters.values()]
-        if average:
-            averages = tensors_of(average)
-            self._averages = [local(averages[name]) for name in self.parameters]
+        averages = {plain_name(name): p for name, p in average.named_parameters()} if average else {}
+        self.averages = {name: p for name, p in averages.items() if name in self.parameters}
 
     def set_trainable(self, trainable: bool) -> None:
         for parameter in self.parameters.values():
@@ -44,7 +42,7 @@ class Player:
     @torch.no_grad()
     def update(self, step: int, micro_batches: int) -> dict[str, Tensor]:
         """Apply the gradients summed over `micro_batches`, unless one is not finite. Never waits for a GPU."""
-        settings = self.optimizer
+        settings, weights = self.optimizer, _shards(self.parameters)
         gradients = [
             local(torch.zeros_like(p) if p.grad is None else p.grad) for p in self.parameters.values()
         ]
@@ -55,10 +53,10 @@ class Player:
             excess = (norm / settings.clip).clamp(min=1) if settings.clip else 1
             torch._foreach_div_(gradients, micro_batches * excess)
         adam(
-            self._weights,
+            weights,
             gradients,
-            self._moments.get("first_moment", gradients),
-            self._moments["second_moment"],
+            _shards(self.moments["first_moment"]) if "first_moment" in self.moments else gradients,
+            _shards(self.moments["second_moment"]),
             [],
             self._counts,
             fused=True,
@@ -76,7 +74,7 @@ class Player:
             parameter.grad = None
         self.failures.add_(1).mul_(skip)
         if self.average:
-            torch._foreach_lerp_(self._averages, self._weights, 1 - self.decay)
+            torch._foreach_lerp_(_shards(self.averages), weights, 1 - self.decay)
             for ours, theirs in zip(self.average.buffers(), self.model.buffers(), strict=True):
                 ours.copy_(theirs)
         return {"gradient_norm": norm, "skipped": skip}
@@ -91,3 +89,8 @@ class Player:
             f"{group}/{name}": t for group, ts in (groups | self.moments).items() for name, t in ts.items()
         }
         return {**named, "updates": self.counts, "failures": self.failures}
+
+
+def _shards(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    """Never kept: FSDP moves an uneven shard into padded memory at its first forward pass."""
+    return [local(tensor) for tensor in tensors.values()]
