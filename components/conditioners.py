@@ -7,6 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 import cafm
+from cafm import imagenet
 from cafm.contracts.data import Condition
 from cafm.errors import require, suggest
 
@@ -41,6 +42,11 @@ class Labels:
         if isinstance(condition, str):
             if condition in self.class_names:
                 return self.class_names.index(condition)
+            if (
+                not condition.isdecimal()
+                and (named := imagenet.number_of(condition, self.class_names)) is not None
+            ):
+                return named
             hint = suggest(condition, self.class_names)
             require(condition.isdecimal(), f"This model has no class named {condition!r}.{hint}")
         number = int(condition)

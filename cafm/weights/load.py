@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from cafm.data.packing.classes import imagenet_synsets
 from cafm.errors import UsageError, require
 from cafm.generator import Generator
 from cafm.model import Model
@@ -41,7 +42,8 @@ def load(path: str | Path, device: torch.device | str = "cpu", **network_argumen
     shape, classes = (description["arguments"][name] for name in ("shape", "classes"))
     codec = make("VAE" if shape[0] == 4 else "Pixels")  # four channels are Stable Diffusion's latents
     sampling = named_protocol(component.name.lower(), shape)
-    return Model(Generator(network, make("Linear")), shape, codec, make("Labels", classes=classes), sampling)
+    labels = make("Labels", classes=classes, class_names=imagenet_synsets() if classes == 1000 else ())
+    return Model(Generator(network, make("Linear")), shape, codec, labels, sampling)
 
 
 def generator_description(stored: Stored) -> dict[str, Any] | None:
