@@ -43,7 +43,7 @@ def extract(samples: Samples, extractor: Extractor, device: torch.device, keep: 
                 kept[where[where >= 0]] = outputs[name][: len(span)][where >= 0]
             for name, running in sums.items():
                 running.add(outputs[name][: len(span)])
-            bar.update(len(span) * share.ranks)
+            bar.update(min(len(span) * share.ranks, samples.count - bar.n))
     tensors = {name: summed(kept) for name, kept in rows.items()}  # each row is zero on all ranks but one
     for name, running in sums.items():
         summed(running.total), summed(running.products)

@@ -13,6 +13,7 @@ from torch import Tensor
 from cafm.contracts.data import Codec, Condition, Conditioner
 from cafm.contracts.sampling import Sampler
 from cafm.errors import require
+from cafm.precision import tensor_cores
 from cafm.randomness import derive_seed
 from cafm.registry import make, rebuild, settings, spec_of
 
@@ -131,19 +132,10 @@ class Sampling:
 @contextmanager
 def arithmetic(device: torch.device, precision: Precision = "float32") -> Iterator[None]:
     """Compute in the given precision on a GPU, whatever training has set, and in float32 elsewhere."""
-    if device.type != "cuda":
-        with torch.autocast("cpu", enabled=False):
-            yield
-        return
-    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    torch.backends.cudnn.allow_tf32 = precision != "float32"
-    try:
-        with torch.autocast("cuda", torch.bfloat16, enabled=precision == "bf16"):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(before[0])
-        torch.backends.cudnn.allow_tf32 = before[1]
+    lowered = device.type == "cuda" and precision == "bf16"
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    with tensor_cores(precision, device), torch.autocast(kind, torch.bfloat16, enabled=lowered):
+        yield
 
 
 @lru_cache(1)  # previews and sweeps would otherwise load its weights again and again

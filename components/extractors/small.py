@@ -49,20 +49,28 @@ class Classifier:
         require(least >= 1, "Classifier's features, steps, examples and size must be at least 1.")
 
     def fit(self, reference: Samples) -> None:
-        x, labels = reference.subset(self.examples, self._reduced)
-        if labels is None:
-            raise cafm.UsageError(
-                f"Classifier learns from the reference's labels, but {reference.name} has none. "
-                "Use labelled data, or the extractor Identity, Inception or DINOv2."
-            )
-        key = cache.digest("Classifier", self.features, self.steps, x, labels)
+        require(
+            reference.labelled,
+            f"Classifier learns from the reference's labels, but {reference.name} has none. "
+            "Use labelled data, or the extractor Identity, Inception or DINOv2.",
+        )
+        places = (file.parts[-2:] for file in reference.files)  # an image's class is in its path
+        key = cache.digest(self, reference.digest(), reference.labels, *places)
+        blank = self._reduced(torch.zeros(1, *reference.shape))
         with seeded(CPU, "classifier"):
-            self.network = self._network(x, int(labels.max()) + 1)
-            if stored := cache.recall(key):
+            if reference.known_by_content and (stored := cache.recall(key)):
+                self.network = self._network(blank, classes=len(stored["1.bias"]))
                 self.network.load_state_dict(stored)
             else:
+                x, labels = reference.subset(self.examples, self._reduced)
+                assert labels is not None
+                require(
+                    labels.min() >= 0, f"{reference.name} has negative labels. Number the classes from 0."
+                )
+                self.network = self._network(blank, classes=int(labels.max()) + 1)
                 self._train(x, labels)
-                cache.remember(key, self.network.state_dict())
+                if reference.known_by_content:
+                    cache.remember(key, self.network.state_dict())
         self.digest = cache.digest(self.size, *self.network.state_dict().values())
 
     def __call__(self, samples: Tensor) -> dict[str, Tensor]:
