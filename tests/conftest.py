@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.data.conftest import tiny_vae  # noqa: F401
+from tests.pretrained import inception_weights, tiny_dinov2  # noqa: F401
 
 
 def pytest_runtest_setup(item):

@@ -37,20 +37,6 @@ def test_the_classifier_is_good_repeatable_and_cached(tmp_path, monkeypatch):
     assert fitted("a").digest == first.digest
 
 
-@pytest.fixture(scope="module")
-def inception_weights(tmp_path_factory):
-    """Random weights in torch-fidelity's format, scaled so that the signal reaches the last layer."""
-    inception = pytest.importorskip("torch_fidelity.feature_extractor_inceptionv3")
-    with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng([]):
-        patch.setattr(inception, "load_state_dict_from_url", lambda *_, **__: {})
-        patch.setattr(inception.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
-        torch.manual_seed(0)
-        tensors = inception.FeatureExtractorInceptionV3("inception-v3-compat", ["2048"]).state_dict()
-    path = tmp_path_factory.mktemp("inception") / "weights.pth"
-    torch.save({name: t * 6**0.5 if name.endswith("conv.weight") else t for name, t in tensors.items()}, path)
-    return str(path)
-
-
 def test_inceptions_spatial_features_are_adms(inception_weights):
     extractor, images, seen = cafm.make("Inception", weights=inception_weights), noise_images(1, 0), []
     block = extractor.network.Mixed_6d
@@ -105,14 +91,9 @@ def test_missing_or_foreign_inception_weights_are_an_error_that_says_where_to_ge
 
 
 @pytest.mark.slow
-def test_dinov2_follows_dgm_eval_and_refuses_partial_weights(tmp_path):
+def test_dinov2_follows_dgm_eval_and_refuses_partial_weights(tiny_dinov2, tmp_path):
     transformers = pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    config = transformers.Dinov2Config(
-        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=56
-    )
-    network = transformers.Dinov2Model(config).eval()
-    network.save_pretrained(tmp_path / "whole")
+    network = transformers.Dinov2Model.from_pretrained(tiny_dinov2)
     images = noise_images(2, 0)
     transforms = pytest.importorskip("torchvision.transforms.functional")
     resized = (
@@ -123,7 +104,7 @@ def test_dinov2_follows_dgm_eval_and_refuses_partial_weights(tmp_path):
         transforms.normalize(x, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     ).last_hidden_state
     torch.testing.assert_close(
-        cafm.make("DINOv2", weights=str(tmp_path / "whole"))(images)["vectors"], expected[:, 0]
+        cafm.make("DINOv2", weights=str(tiny_dinov2))(images)["vectors"], expected[:, 0]
     )
 
     network.config.num_hidden_layers = 2
