@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -19,14 +20,34 @@ def autocast(precision: Precision, device: torch.device) -> AbstractContextManag
 
 
 @contextmanager
-def tensor_cores(precision: Precision, device: torch.device) -> Iterator[None]:
-    """For forward and backward passes: whether a GPU may round float32 products to TF32."""
+def tensor_cores(precision: Precision, device: torch.device, onednn: bool = True) -> Iterator[None]:
+    """For forward and backward passes: whether a GPU may round products to TF32, and a CPU's library."""
     before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     allowed = device.type == "cuda" and precision in ("tf32", "bf16")
-    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    through_onednn = onednn and device.type == "cpu" and onednn_is_faster_and_exact()
+    torch.set_float32_matmul_precision("medium" if through_onednn else "high" if allowed else "highest")
     torch.backends.cudnn.allow_tf32 = allowed
     try:
         yield
     finally:
         torch.set_float32_matmul_precision(before[0])
         torch.backends.cudnn.allow_tf32 = before[1]
+
+
+@cache
+def onednn_is_faster_and_exact() -> bool:
+    """On AMD's AVX-512 cores oneDNN multiplies float32 twice as fast as MKL, which torch calls by default.
+
+    Torch turns to oneDNN only when allowed to round to bf16. oneDNN rounds only with matrix units (AMX),
+    which these cores lack; a trial product confirms that it does not.
+    """
+    cpu = torch.cpu.get_capabilities()
+    if "AMD" not in cpu.get("cpu_name", "") or not cpu.get("avx512_bf16") or cpu.get("amx_tile"):
+        return False
+    matrix = torch.rand(256, 256, generator=torch.Generator(), dtype=torch.float32, device="cpu")
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    with torch.autocast("cpu", enabled=False):
+        product = matrix @ matrix
+    torch.set_float32_matmul_precision(before)
+    return torch.allclose(product.double(), matrix.double() @ matrix.double(), rtol=1e-5, atol=0)

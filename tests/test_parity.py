@@ -7,13 +7,21 @@ import torch
 
 import cafm
 from cafm.contracts.training import Batch
+from cafm.derivatives import attention
 from cafm.derivatives.staged import prepare
 from cafm.generator import interpolate
+from cafm.training.costs import can_compile
 from cafm.weights.tensors import plain_name
 from tests.helpers import TinyBuilder, labels, parity, relative_error
 
 TOLERANCE = 1e-4
-PATHS = {"whole": None, "staged": {"recompute": False}, "recomputed": {"recompute": True}}
+PATHS = {
+    "whole": None,
+    "staged": {"recompute": False, "compiled": False},
+    "recomputed": {"recompute": True, "compiled": False},
+    "compiled": {"recompute": False, "compiled": True},
+}
+EAGER = ["whole", "staged", "recomputed"]
 
 
 @pytest.fixture(params=["SiT", "JiT"])
@@ -31,7 +39,7 @@ def contest(name, mode, path="whole", shortcut=True):
     for player, model in models.items():
         model.network.load_state_dict(parity(name, player))
         if PATHS[path]:
-            prepare(model, compiled=False, **PATHS[path])
+            prepare(model, **PATHS[path])
     expected = parity(name, "expected")
     batch = Batch(expected["data"], expected["noise"], expected["t"], labels(expected["label"]))
     return objective, models, batch, expected
@@ -49,11 +57,27 @@ def test_velocity_potential_and_logits(name, mode, shortcut):
         assert relative_error(value, expected[key]) < TOLERANCE, key
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", EAGER)
 @pytest.mark.parametrize("player", ["discriminator", "generator"])
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
 def test_losses_and_gradients(name, mode, player, path):
-    objective, models, batch, expected = contest(name, mode, path)
+    check_loss_and_gradients(player, *contest(name, mode, path))
+
+
+@pytest.mark.parametrize("path", EAGER)
+def test_gradients_with_tiled_attention(name, path):
+    with attention.using("tiled"):
+        check_loss_and_gradients("discriminator", *contest(name, "reverse", path))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
+def test_compiled_gradients():
+    with attention.using("tiled"):
+        check_loss_and_gradients("discriminator", *contest("SiT", "reverse", "compiled", shortcut=False))
+
+
+def check_loss_and_gradients(player, objective, models, batch, expected):
     for other, model in models.items():
         model.requires_grad_(other == player)
     loss = sum(objective(player, models, batch, 0).terms.values())

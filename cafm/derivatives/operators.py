@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from cafm.derivatives.attention import attend
 from cafm.network import Carry
 
 
@@ -38,7 +39,7 @@ def twice_differentiable() -> Iterator[None]:
     # Math attention stays selected for calls that no replacement sees, as inside nn.MultiheadAttention.
     with (
         sdpa_kernel(SDPBackend.MATH),
-        _Replacing({**_NORMS, functional.scaled_dot_product_attention: _attend}),
+        _Replacing({**_NORMS, functional.scaled_dot_product_attention: attend}),
     ):
         yield
 
@@ -50,14 +51,6 @@ class _Replacing(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.replacements.get(function, function)(*args, **(kwargs or {}))
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
-    """Plain attention, without the math backend's guards and copies where there is no mask."""
-    if any(option is not None and option is not False for option in (*rest, *options.values())):
-        return functional.scaled_dot_product_attention(query, key, value, *rest, **options)
-    scores = (query * query.shape[-1] ** -0.5) @ key.mT
-    return scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype) @ value
 
 
 def _standardize(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:

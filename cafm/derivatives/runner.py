@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from cafm.derivatives import attention
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
 from cafm.derivatives.tracing import Function, Halves, trace, trace_halves
 from cafm.network import Carry, advance, partially
@@ -79,7 +80,7 @@ class StageRunner(nn.Module):
             up, down, outputs = trace_halves(function, weights, carry, active, second_order)
             return Halves(self._finish(up), self._finish(down), outputs)
 
-        return self._program((active, second_order), (*weights, *carry), build)
+        return self._program((active, second_order, attention.method.get()), (*weights, *carry), build)
 
     def _pusher(self, examples: Carry, active: tuple[bool, ...]) -> Function:
         def push(*tensors: Tensor) -> Carry:

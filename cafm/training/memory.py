@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from cafm.contracts.data import Conditioner
 from cafm.contracts.training import GENERATOR, Batch
+from cafm.derivatives import attention
 from cafm.derivatives.staged import prepare
 from cafm.network import StagedNetwork
 from cafm.precision import autocast, storage_type
@@ -92,7 +93,7 @@ def _activations(experiment: Experiment, micro_batch: int) -> float:
             for parameter in model.parameters():
                 parameter.grad = torch.empty_like(parameter)  # counted as state
             with _Tally() as tally:
-                with autocast(run.precision, CPU):
+                with autocast(run.precision, CPU), attention.using(experiment.execution.attention):
                     terms = run.objective(player, models, Batch(x, x + 1, t, condition, *target), 0).terms
                 torch.stack(list(terms.values())).sum().backward()
             peaks.append(tally.peak)

@@ -8,6 +8,7 @@ from torch import nn
 
 from cafm.contracts.flow import Interpolant, TimeSampler
 from cafm.contracts.training import Curve, Objective, Schedule
+from cafm.derivatives.attention import Method
 from cafm.errors import require
 from cafm.evaluation import Evaluation
 from cafm.parallel.layout import Parallel
@@ -82,6 +83,8 @@ class Execution:
     shard_ranks: how many ranks share one copy under FSDP; by default those of one node.
     recompute: activation checkpointing, which trades time for memory.
     compile: None compiles the blocks when the run is long enough to gain from it.
+    attention: how D's attention is differentiated twice; "auto" is "plain" up to 512 tokens, then "tiled".
+    onednn: whether a CPU's float32 products may go through oneDNN, where that is faster and as exact.
     keep: how many checkpoints stay on disk.
     previews: how many samples a preview shows; by default fewer of large ones.
     """
@@ -91,6 +94,8 @@ class Execution:
     shard_ranks: int | None = None
     recompute: bool = False
     compile: bool | None = None
+    attention: Method = "auto"
+    onednn: bool = True
     checkpoint_every: int = 1000
     keep: int = 2
     log_every: int = 100

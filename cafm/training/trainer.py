@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.contracts.training import GENERATOR, Batch
+from cafm.derivatives import attention
 from cafm.model import Model
 from cafm.parallel.layout import Layout
 from cafm.parallel.world import World
@@ -28,6 +29,7 @@ class Trainer:
     def __init__(self, experiment: Experiment, world: World, resuming: bool = False) -> None:
         """With `resuming`, the tensors of `state()` are left for a checkpoint to fill."""
         self.run, self.data, self.world = experiment.run, experiment.data, world
+        self.execution = experiment.execution
         self.dtype = storage_type(self.run.precision)
         self.micro_batch = experiment.micro_batch(world.size)
         self.accumulation = self.data.batch // world.size // self.micro_batch
@@ -84,7 +86,10 @@ class Trainer:
         player = self.players[name]
         models = self.activate(name)
         records = []
-        with tensor_cores(self.run.precision, self.world.device):
+        with (
+            tensor_cores(self.run.precision, self.world.device, self.execution.onednn),
+            attention.using(self.execution.attention),
+        ):
             for count, batch in enumerate(batches, start=1):
                 with player.accumulating() if count < self.accumulation else nullcontext():
                     with autocast(self.run.precision, self.world.device):

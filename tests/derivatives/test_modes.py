@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from cafm.derivatives import forward_mode, reverse_mode
+from cafm.derivatives import attention, forward_mode, reverse_mode, runner
 from cafm.derivatives.staged import prepare
 from tests.helpers import TINY, TinyBuilder, labels, randomized, relative_error
 
@@ -78,6 +78,27 @@ def test_every_discriminator(name, norm, mode, staged, device):
 )
 def test_torchs_own_norms(norm, mode, device):
     check_against_finite_differences(Foreign(norm()), (6, 3), MODES[mode], device)
+
+
+@pytest.mark.parametrize("name", ["SiT", "JiT"])
+def test_tiled_attention(name):
+    with attention.using("tiled"):
+        check_against_finite_differences(
+            TinyBuilder(name).discriminator(), TINY[name]["shape"], reverse_mode, "cpu"
+        )
+
+
+def test_blocks_of_one_structure_are_traced_once_whatever_the_depth(monkeypatch):
+    def programs(depth):
+        monkeypatch.setattr(runner, "_PROGRAMS", {})
+        network = TinyBuilder("SiT", depth=depth).discriminator()
+        prepare(network, recompute=False, compiled=False)
+        reverse_mode(
+            network, torch.zeros(2, 4, 8, 8), torch.zeros(2), labels([0, 1]), torch.zeros(1, 2, 4, 8, 8)
+        )
+        return len(runner._PROGRAMS)
+
+    assert programs(2) == programs(7) == 2  # the last block has a structure of its own
 
 
 def test_batch_norm_in_forward_mode():
