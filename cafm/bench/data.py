@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 def run(samples: int, rounds: int, index: int, pack: int) -> dict[str, Any]:
     random = np.random.default_rng(0)
-    photos = [{"jpg": _photo(random, 256)} for _ in range(16)]
+    photos = [{"jpg": photo(random, 256)} for _ in range(16)]
     latents = [{"npy": array_bytes(random.standard_normal((2, 2, 4, 32, 32), np.float32))}]
     with (
         TemporaryDirectory() as scratch,
@@ -53,7 +53,7 @@ def run(samples: int, rounds: int, index: int, pack: int) -> dict[str, Any]:
             "jpeg": _reading(folder / "jpeg", photos, samples, rounds),
             "latents": _reading(folder / "latents", latents, samples, rounds),
             "index": _starting(folder / "index", index),
-            "pack": [_packing(folder / f"pack{n}", _photo(random, 96), n) for n in (pack, 10 * pack)],
+            "pack": [_packing(folder / f"pack{n}", photo(random, 96), n) for n in (pack, 10 * pack)],
         }
 
 
@@ -82,7 +82,7 @@ def _reading(
     """Shuffled and collated batches of tensors from both, on one core, from the page cache."""
     log.info("Reading %s", folder.name)
     steps, (field,) = -(-count // BATCH), payloads[0]
-    shard = _write_shard(folder / "0.tar", payloads, steps * BATCH)
+    shard = write_shard(folder / "0.tar", payloads, steps * BATCH)
     codec = {"component": "VAE", "arguments": {}} if field == "npy" else None
     Manifest((3, 256, 256), list("0123456789"), codec=codec, shards=[Shard(shard.name)]).write(folder / NAME)
     source = make("Shards", path=str(folder), workers=0)
@@ -111,7 +111,7 @@ def _starting(folder: Path, count: int) -> dict[str, float]:
     """The shards are hard links to one file, which saves disk space but none of the work."""
     log.info("Indexing")
     per_shard = min(count, 1000)
-    first = _write_shard(folder / "0.tar", [{"npy": array_bytes(np.zeros((3, 4, 4), np.uint8))}], per_shard)
+    first = write_shard(folder / "0.tar", [{"npy": array_bytes(np.zeros((3, 4, 4), np.uint8))}], per_shard)
     shards = -(-count // per_shard)
     for number in range(1, shards):
         (folder / f"{number}.tar").hardlink_to(first)
@@ -154,7 +154,7 @@ def _packing(folder: Path, photo: bytes, count: int) -> dict[str, float]:
     }
 
 
-def _write_shard(path: Path, payloads: Sequence[Mapping[str, bytes]], count: int) -> Path:
+def write_shard(path: Path, payloads: Sequence[Mapping[str, bytes]], count: int) -> Path:
     path.parent.mkdir()
     with path.open("wb") as file:
         for n in range(count):
@@ -163,7 +163,7 @@ def _write_shard(path: Path, payloads: Sequence[Mapping[str, bytes]], count: int
     return path
 
 
-def _photo(random: np.random.Generator, side: int) -> bytes:
+def photo(random: np.random.Generator, side: int) -> bytes:
     """Smooth noise, which as a JPEG has about a photograph's size."""
     coarse = Image.fromarray(random.integers(0, 256, (side // 6, side // 6, 3), dtype=np.uint8))
     file = BytesIO()

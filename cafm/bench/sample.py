@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cafm.bench.contestant import recipe
 from cafm.bench.measure import machine, seconds
-from cafm.bench.step import recipe
 from cafm.errors import require
 from cafm.generator import Generator
 from cafm.model import Model
