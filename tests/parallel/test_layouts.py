@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import cafm
+from cafm.training.costs import can_compile
 from cafm.training.logs import read_metrics
 from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, experiment_for, randomized
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
@@ -22,6 +23,7 @@ RECIPES = {
     "naive": (CAFM, "SiT", [*SHORT_CAFM, "CAFM.formulation=@Naive"]),
     "afm": ("gin/small/afm.gin", "SiT", [*SHORT, "JUMPS=2"]),
     "fm": ("gin/small/fm.gin", "JiT", SHORT),
+    "mlp": (CAFM, "MLP", SHORT_CAFM),
 }
 LAYOUTS = ["ddp", "fsdp"]
 # (recipe, layout, activation checkpointing, micro-batch); a rank's share is 4
@@ -37,7 +39,7 @@ OTHERS = [
 def run(tmp_path_factory):
     """(recipe, overrides) → (gin file, all overrides, folder), starting from random weights."""
     root = tmp_path_factory.mktemp("layouts")
-    for network in ("SiT", "JiT"):
+    for network in ON_DIGITS:
         generator = cafm.make(
             network, **experiment_for(CAFM, *ON_DIGITS[network]).networks[0][1]._spec.arguments
         )
@@ -84,6 +86,15 @@ def others(run):
 def test_two_ranks_give_the_gradients_of_one(run, case, request):
     request.getfixturevalue("quick" if case in QUICK else "others")
     assert_close(on_two_ranks(run, *case)[2], cafm.train(*run(case[0], f"MICRO_BATCH={case[3]}")))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
+def test_compiled_blocks_under_both_layouts(run):
+    compiled = [run("mlp", f"PARALLEL={layout}", "Execution.compile=True") for layout in LAYOUTS]
+    finish(start(compiled, on_loopback(free_port())))
+    for *_, folder in compiled:
+        assert_close(folder, cafm.train(*run("mlp", "MICRO_BATCH=4")))
 
 
 @pytest.mark.slow
