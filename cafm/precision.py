@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, Literal
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Precision = Literal["float64", "float32", "tf32", "bf16"]
 
@@ -28,7 +29,9 @@ def tensor_cores(precision: Precision, device: torch.device, onednn: bool = True
     torch.set_float32_matmul_precision("medium" if through_onednn else "high" if allowed else "highest")
     torch.backends.cudnn.allow_tf32 = allowed
     try:
-        yield
+        # Fused attention makes many tiny products, and oneDNN takes long to set each one up.
+        with sdpa_kernel(SDPBackend.MATH) if through_onednn else nullcontext():
+            yield
     finally:
         torch.set_float32_matmul_precision(before[0])
         torch.backends.cudnn.allow_tf32 = before[1]

@@ -82,10 +82,15 @@ class Attention(nn.Module):
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each adjacent pair of x (B, tokens, heads, size) by angles (tokens, 1, size / 2)."""
-    cos, sin = cos[: x.shape[1]], sin[: x.shape[1]]
-    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
-    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(-2).to(x.dtype)
+    """Turn each adjacent pair of x (B, tokens, heads, size) by angles (tokens, 1, size / 2).
+
+    The pairs' first members come out before their second ones. That is faster, and q·k does not notice.
+    """
+    cos, sin = cos[: x.shape[1], :, None], sin[: x.shape[1]]
+    halves = x.unflatten(-1, (-1, 2)).mT.contiguous()
+    return (
+        torch.addcmul(halves * cos, halves.flip(-2), torch.stack([-sin, sin], dim=2)).flatten(-2).to(x.dtype)
+    )
 
 
 class Block(nn.Module):
