@@ -43,14 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from cafm.evaluation.scores import aligned, as_text
+    from cafm.evaluation.samples import shown_parts
+    from cafm.evaluation.scores import aligned, as_text, require_replaceable
     from cafm.evaluation.stored import is_run
     from cafm.parallel.world import joined
 
     import_modules(options)
     evaluation, path = evaluation_of(options), Path(options.what).expanduser()
-    out = options.out and options.out.expanduser()
-    require(not (out and out.is_dir()), f"--out must be a file, such as {out}/scores.json.")
+    if out := options.out and options.out.expanduser():
+        require_replaceable(out)
     with joined() as world:
         device = chosen_device(options, world.device)
         if path.suffix.lower() in MODEL_SUFFIXES or is_run(path):
@@ -61,9 +62,10 @@ def run(options: argparse.Namespace) -> None:
             )
         else:
             for name in FOR_MODELS:
-                given = getattr(options, name) is not None
                 require(
-                    not given, f"--{name.replace('_', '-')} is for models, but {path} is taken for samples."
+                    getattr(options, name) is None,
+                    f"--{name.replace('_', '-')} is for models, but there is no run or checkpoint at "
+                    f"{shown_parts(options.what)}.",
                 )
             scores = evaluation.score_data(options.what, device, options.size, real=False)
         if not world.first:

@@ -94,8 +94,12 @@ class Evaluation:
         if shape not in self._yardsticks:
             reference = self._reference(shape, channels=None)
             if is_image(shape) and is_image(reference.shape) and shape[0] != reference.shape[0]:
-                samples = open_samples(what, size, reference.shape[0], self.samples)  # grey saved as RGB
-                shape = samples.shape or reference.shape
+                coloured = samples.count and samples.coloured
+                if coloured or shape[0] == 1:  # as for the model that drew them
+                    reference = self._reference(shape, shape[0])
+                if not coloured and shape[0] != reference.shape[0]:  # grey either way, so nothing is lost
+                    samples = open_samples(what, size, reference.shape[0], self.samples)
+                    shape = samples.shape or reference.shape
         scores = self._yardstick(shape, device, reference).score(samples, self.metrics, device)
         return replace(scores, real=real and samples.protocol is None)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cafm.contracts.data import Cursor, Source
+from cafm.data.remote import shown
 from cafm.errors import require
 from cafm.evaluation.cache import digest, digest_of_files
 from cafm.model import Model
@@ -33,6 +34,7 @@ class Samples(ABC):
     protocol: dict[str, Any] | None = None  # how they were drawn, where that is known
     seed: int | None = None
     labels: Tensor | None = None  # where they are all in memory
+    class_names: Sequence[str] = ()  # of the labels, where they are known
     statistics: Mapping[str, Tensor] = MappingProxyType({})  # moments that a file holds ready
 
     @property
@@ -42,6 +44,12 @@ class Samples(ABC):
     @property
     def dtype(self) -> torch.dtype:
         return next(self.read(Share(1, 1))).x.dtype
+
+    @property
+    def coloured(self) -> bool:
+        """Whether the first images are truly in colour, and not grey saved as RGB."""
+        x = next(self.read(Share(self.count, self.batch))).x
+        return bool((x != x[:, :1]).any())
 
     @abstractmethod
     def read(self, share: Share) -> Iterator[Part]:
@@ -64,6 +72,11 @@ class Samples(ABC):
         return Part(torch.cat([part.x for part in parts]), torch.cat(labels) if labels else None)
 
 
+def shown_parts(name: str) -> str:
+    """Without the signature of any URL in it, since names are printed and stored with scores."""
+    return "::".join(shown(part.strip()) for part in name.split("::"))
+
+
 class Generated(Samples):
     """Drawn on demand. Samples that are not finite are counted, since 8 bits would hide them."""
 
@@ -71,6 +84,7 @@ class Generated(Samples):
         self.model, self.count, self.batch, self.as_bytes = model, count, batch or model.batch, as_bytes
         self.seed: int = seed
         self.name, self.protocol, self.broken = "the model", model.protocol(), 0
+        self.class_names = getattr(model.conditioner, "class_names", ())
 
     @property
     def labelled(self) -> bool:
@@ -93,7 +107,8 @@ class Sourced(Samples):
     """One epoch of a source in a fixed order, or `endless` samples of one that has no epochs."""
 
     def __init__(self, source: Source, endless: int, files: Sequence[Path] = ()) -> None:
-        self.source, self.files, self.name = source, files, getattr(source, "name", None) or written(source)
+        self.source, self.files, self.class_names = source, files, source.info.class_names
+        self.name = shown_parts(getattr(source, "name", None) or written(source))
         self.shape, self.count = tuple(source.info.shape), source.info.count or endless
         require(
             source.info.codec is None,

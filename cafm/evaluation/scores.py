@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from cafm.errors import UsageError, require, suggest
 from cafm.files import write_text
 
 VERSION = 1
+MAX_BYTES = 1 << 20  # of a file of scores
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,17 @@ class Scores:
         return "; ".join(
             [samples, *drawn, f"{self.extractor['name']} features against {self.reference['name']}"]
         )
+
+
+def require_replaceable(path: Path) -> None:
+    """Scores take the place of scores only, never of a reference or a model that was named by mistake."""
+    require(not path.is_dir(), f"--out must be a file, such as {path}/scores.json.")
+    if not path.exists():
+        return
+    with suppress(UsageError):
+        if path.is_file() and (size := path.stat().st_size) <= MAX_BYTES and (not size or Scores.load(path)):
+            return
+    raise UsageError(f"{path} exists, and holds something other than scores. Choose another --out.")
 
 
 def differences(rows: Mapping[str, Scores], vary: Collection[str] = ()) -> dict[str, dict[str, Any]]:

@@ -7,7 +7,8 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,15 +19,18 @@ from numpy.lib import format as npy
 from cafm.contracts.data import Source
 from cafm.data import images
 from cafm.data.locate import BUILT_IN, locate
+from cafm.data.manifest import NAME, Manifest
 from cafm.data.packing import folders
 from cafm.data.packing.classes import number_classes
 from cafm.data.packing.sources import holds_shards
+from cafm.data.remote import is_url, shown
 from cafm.data.workers import default_workers
 from cafm.errors import UsageError, require, suggest
 from cafm.evaluation.samples import Part, Samples, Sourced, Streamed
 from cafm.pictures import is_image
 from cafm.registry import find, make
 from cafm.sampling.record import ARCHIVE, IMAGES, Record
+from cafm.sampling.record import NAME as RECORD
 from cafm.sampling.share import Share
 
 Stored = str | Sequence[str] | Source
@@ -45,21 +49,33 @@ def open_samples(what: Stored, size: int | None, channels: int | None, endless: 
         return _shards(what) if isinstance(what, find("Shards").cls) else Sourced(what, endless)
     if isinstance(what, str) and what in BUILT_IN:
         require(not Record.read(Path(what)), f"{what} is also built-in data. Write ./{what} for the folder.")
+    elif isinstance(what, str) and is_url(what):
+        require(not shown(what).lower().endswith(".npz"), f"Download {shown(what)}, and name the file.")
     elif isinstance(what, str):
         path = Path(what).expanduser()
         require(not is_run(path), f"{path} is the folder of a run or a study, where samples are needed.")
         if path.suffix.lower() == ".npz":
             return Archive(path)
-        if os.path.isdir(path) and not holds_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
+        if os.path.isdir(path) and not _is_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
             record = Record.read(path)
             return _sampled(path, record, size, channels) if record else Folder(path, size, channels)
         require(
             re.search(r"[*?[{:]", what) or path.exists(), f"{what} does not exist.{suggest(what, BUILT_IN)}"
         )
-    packed = (
-        locate(what).manifest is not None
-    )  # their size is settled, and is compared with the samples' later
-    return _shards(make("Shards", path=what, size=None if packed else size, channels=channels))
+    location, shards = locate(what), partial(make, "Shards", path=what, channels=channels)
+    if location.manifest:  # their size is settled, and is compared with the samples' later
+        return _shards(shards())
+    if not location.remote:
+        with suppress(UsageError):  # any other fault comes up again below
+            return _shards(shards(size=size))
+    return _shards(shards(size=size, classes=0))  # few scores need labels, and these cannot be numbered
+
+
+def _is_shards(folder: Path) -> bool:
+    """Pictures that were saved beside packed shards must not be scored in their place."""
+    manifest = folder / NAME
+    packed = manifest.is_file() and Manifest.parse(manifest.read_bytes(), str(manifest))
+    return bool(packed) or holds_shards(folder)
 
 
 def _shards(source: Any) -> Samples:
@@ -92,8 +108,18 @@ def _sampled(folder: Path, record: Record, size: int | None, channels: int | Non
     return samples
 
 
+def _require_nothing_drawn(root: Path, subfolders: set[str]) -> None:
+    """A model's samples or previews below a folder of images would be counted among them."""
+    places = {place for below in map(Path, subfolders) for place in (below, *below.parents)}
+    for name in sorted(places - {Path()}):
+        require(
+            not (is_run(root / name) or (root / name / RECORD).is_file()),
+            f"{root} contains {name}, which holds a model's samples. Move that out, or name a subfolder.",
+        )
+
+
 class Folder(Samples):
-    """Every image below a folder, with the classes that `cafm pack` would find."""
+    """Every image below a folder, with its subfolders as classes."""
 
     def __init__(self, folder: Path, size: int | None, channels: int | None) -> None:
         try:
@@ -104,10 +130,11 @@ class Folder(Samples):
             ) from error
         items = sorted(listing.collection(None).items, key=lambda item: item.name)
         require(items, f"{folder} holds no images, shards or model.")
+        _require_nothing_drawn(folder, {item.name.rpartition("/")[0] for item in items})
         self.name, self.count, self.size = str(folder), len(items), size
         self.files = [folder / item.name for item in items]
         if len(classes := [item.label for item in items if item.label is not None]) == len(items):
-            numbers = number_classes(set(classes), None, numbered=False)[1]
+            self.class_names, numbers = number_classes(set(classes), None, numbered=False)
             self.labels = torch.tensor([numbers[name] for name in classes])
         spread = [self._image(path) for path in self.files[:: math.ceil(self.count / 64)]]
         grey = all(image.mode == "L" for image in spread)
@@ -190,7 +217,12 @@ class Archive(Samples):
             )
         require(shape[0], f"{self.path} holds no samples.")
         self.count, self.shape = shape[0], shape[1:]
-        self.channels_last = dtype == np.uint8 and len(shape) == 4 and is_image(shape[:0:-1])
+        self.channels_last = len(shape) == 4 and is_image(shape[:0:-1])
+        require(
+            dtype == np.uint8 or not (self.channels_last or is_image(self.shape)),
+            f"{self.path} holds images as floats, whose range is unknown. "
+            f"Save them as uint8, or make shards with: cafm pack {self.path} OUT",
+        )
         if self.channels_last:
             self.shape = (shape[3], *shape[1:3])
         elif dtype == np.uint8 and len(shape) == 3:

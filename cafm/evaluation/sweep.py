@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,9 +17,10 @@ from cafm.files import replacing
 from cafm.model import Model
 from cafm.parallel.world import World
 from cafm.sampling.job import weights_digest
+from cafm.weights.files import card_of
 
 Cell = tuple[str, float]  # a model's name and a guidance scale
-TABLE, PLOT = "guidance.csv", "guidance.png"
+TABLE, PLOT, SCORES = "guidance.csv", "guidance.png", "scores"
 
 log = logging.getLogger(__name__)
 
@@ -27,17 +29,17 @@ def sweep(
     models: Mapping[Cell, Model], evaluation: Evaluation, folder: Path, world: World, device: torch.device
 ) -> dict[Cell, Scores]:
     """Each score is stored under a digest of all that it depends on, and is never measured twice."""
-    _require_one_protocol(models)
-    world.on_first(lambda: folder.mkdir(parents=True, exist_ok=True))
+    _require_one_protocol(models, device)
+    world.on_first(lambda: _claim(folder))
     results = {}
     for name in dict.fromkeys(name for name, _ in models):
         variants = {cell: model for cell, model in models.items() if cell[0] == name}
         shared = next(iter(variants.values()))  # the variants have one generator
-        weights = weights_digest(shared)
+        identity = weights_digest(shared), card_of(shared) | {"sampling": None}  # no tensor tells its heads
         shared.to(device)
         for cell, model in variants.items():
-            key = digest(weights, evaluation.prepare(model))[:12]
-            path = folder / "scores" / f"{name}-{cell[1]:g}-{key}.json"
+            key = digest(*identity, evaluation.prepare(model))[:12]
+            path = folder / SCORES / f"{name}-{cell[1]:g}-{key}.json"
             results[cell] = _scores(model, evaluation, path, world)
             first, value = next(iter(results[cell].values.items()))
             log.info("%s at guidance %g: %s %s", *cell, first, as_text(value))
@@ -62,16 +64,36 @@ def report(results: Mapping[Cell, Scores], folder: Path) -> str:
     return f"{aligned(lines)}\n{_caption(results)}\nSaved: {folder / TABLE}, {folder / PLOT}"
 
 
-def _require_one_protocol(models: Mapping[Cell, Model]) -> None:
+def _claim(folder: Path) -> None:
+    for path in (folder / TABLE, folder / PLOT):
+        require(
+            (folder / SCORES).is_dir() or not path.exists(),
+            f"{path} exists, and is not from a sweep into this folder. Choose another --out.",
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _require_one_protocol(models: Mapping[Cell, Model], device: torch.device) -> None:
     """Before hours are spent on scores that could not share a table."""
-    (first, expected), *others = ((name, model.protocol()) for (name, _), model in models.items())
-    for name, protocol in others:
-        for key, value in protocol.items():
+    (first, leader), *others = ((name, model) for (name, _), model in models.items())
+    expected = _protocol_on(device, leader)
+    for name, model in others:
+        require(
+            model.shape == leader.shape,
+            f"{first} and {name} draw samples of different shapes ({leader.shape} against {model.shape}). "
+            "Sweep each on its own.",
+        )
+        for key, value in _protocol_on(device, model).items():
             require(
                 key == "guidance" or value == expected[key],
                 f"{first} and {name} are sampled differently ({key}: {expected[key]} against {value}). "
                 "Give all the same choices, for example with --protocol.",
             )
+
+
+def _protocol_on(device: torch.device, model: Model) -> dict[str, Any]:
+    """What it will be there. While a model waits on the CPU, its protocol says float32."""
+    return model.protocol() | ({"precision": model.sampling.gpu_precision} if device.type == "cuda" else {})
 
 
 def _scores(model: Model, evaluation: Evaluation, path: Path, world: World) -> Scores:

@@ -42,9 +42,11 @@ class Yardstick:
         pictures = self.dtype == torch.uint8 and is_image(shape)
         self.extractor: Extractor = extractor or make("Inception" if pictures else "Identity")
         self.name, self.distance = type(self.extractor).__name__, getattr(self.extractor, "distance", "fd")
+        self.class_names: Sequence[str] = ()  # of the extractor's predictions, where they are known
         if hasattr(self.extractor, "fit"):
             require(reference.count, f"{self.name} needs samples, but {reference.name} has only statistics.")
             self.extractor.fit(reference)
+            self.class_names = reference.class_names
         self.outputs = outputs_of(self.extractor, torch.zeros(1, *shape, dtype=self.dtype, device=device))
         self.weights = getattr(self.extractor, "digest", None) or cache.digest(written(self.extractor))
 
@@ -79,7 +81,8 @@ class Yardstick:
         given = _fields(self._statistics(samples))
         if samples.count:
             given = given or {MOMENTS[name] for name in self.outputs if name in MOMENTS}
-            given |= set(self.outputs) | ({"labels"} if samples.labelled else set())
+            labelled = samples.labelled and _renumbering(samples.class_names, self.class_names) is not None
+            given |= set(self.outputs) | ({"labels"} if labelled else set())
         chosen = []
         for metric in asked or [make(name) for name in getattr(self.extractor, "metrics", DEFAULT_METRICS)]:
             lacks = [f"{name} of the samples" for name in getattr(metric, "needs", ()) if name not in given]
@@ -96,7 +99,10 @@ class Yardstick:
 
     def score(self, samples: Samples, asked: Sequence[Metric] | None, device: torch.device) -> Scores:
         metrics = self.metrics(samples, asked)
-        generated = as_features(self.measure(samples, device), samples.count or None, self.distance, device)
+        tensors = self.measure(samples, device)
+        if "labels" in tensors and (numbers := _renumbering(samples.class_names, self.class_names)):
+            tensors["labels"] = tensors["labels"].new_tensor(numbers)[tensors["labels"]]
+        generated = as_features(tensors, samples.count or None, self.distance, device)
         reference = as_features(self.tensors, self.count, self.distance, device)
         values, origins = {}, {}
         for metric in metrics:
@@ -128,6 +134,15 @@ class Yardstick:
             f"{samples.name} holds only statistics of {width} features, which are not {self.name}'s.",
         )
         return dict(samples.statistics) if fits else {}
+
+
+def _renumbering(names: Sequence[str], known: Sequence[str]) -> list[int] | None:
+    """Each name's place in `known`; empty where only numbers can be compared; None for other classes."""
+    places = {name: place for place, name in enumerate(known)}
+    if places.keys() >= set(names):
+        return [places[name] for name in names]
+    unnamed = any(list(side) == list(map(str, range(len(side)))) for side in (names, known))
+    return [] if unnamed and places.keys().isdisjoint(names) else None
 
 
 def _fields(tensors: Collection[str]) -> set[str]:

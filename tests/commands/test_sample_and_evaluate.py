@@ -107,6 +107,14 @@ def test_metrics_are_chosen_by_their_scores_names(capsys):
     assert list(result["values"]) == ["kid", "is"]
 
 
+def test_scores_replace_only_scores(capsys):
+    command = ["evaluate", "run", *SCORING[:3], "Identity", "--count", "5", "--out"]
+    assert [main([*command, name]) for name in ("scores.json", "scores.json")] == [0, 0]
+    assert main([*command, "run/model.safetensors"]) == 2
+    assert "something other than scores" in capsys.readouterr().err
+    assert cafm.load("run").shape == (1, 14, 14)
+
+
 def test_a_sweep_tabulates_plots_and_resumes(capsys, monkeypatch):
     save_run("other", seed=1)
     command = ["sweep", "base=run", "other", *SCORING, "--count", 40, "--out", "sweep", "--guidance", 1.5, 1]

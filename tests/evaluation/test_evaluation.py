@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import cafm
 from cafm.evaluation import Scores, table
@@ -44,6 +45,29 @@ def test_accuracy_follows_the_condition(mixture):
     model.generator.network.means.data[:3] = torch.tensor([1.0, 2, 0])
     assert judge.score(model)["accuracy"] < 0.12
     assert "accuracy" not in judge.score(gaussian_model(classes=0)).values
+
+
+@pytest.mark.parametrize(
+    ("names", "folders", "expected"),
+    [
+        ("red green blue", "red green blue", 1),  # the reference numbers them blue, green, red
+        ("red green", "red green blue", 1),
+        ("0 1 2", "a b c", 1),
+        ("red green blue", "red green black", None),
+        ("0 1 2", "1 2 3", None),
+    ],
+)
+def test_accuracy_matches_classes_by_name(tmp_path, names, folders, expected):
+    for number, name in enumerate(folders.split()):
+        (tmp_path / "real" / name).mkdir(parents=True)
+        for i in range(4):
+            Image.new("L", (4, 4), min(127 + 64 * number, 250) + i).save(
+                tmp_path / "real" / name / f"{i}.png"
+            )
+    model = gaussian_model((1, 4, 4), len(names.split()), spacing=0.5, noise_scale=0.01)
+    model.conditioner.class_names = names.split()
+    judge = evaluation(str(tmp_path / "real"), samples=6, extractor=cafm.make("Classifier", steps=100))
+    assert judge.score(model).values.get("accuracy") == expected
 
 
 def test_a_diverged_model_ranks_last_and_is_stored_as_null(mixture, tmp_path):

@@ -3,10 +3,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import webdataset
 from PIL import Image
 
 import cafm
 from cafm.data.locate import BUILT_IN
+from cafm.evaluation.samples import shown_parts
 from cafm.evaluation.stored import open_samples
 from cafm.sampling.share import Share
 
@@ -61,6 +63,45 @@ def test_references_are_cropped_to_the_samples_but_samples_only_on_request(tmp_p
         everything(tmp_path / "mixed")
 
 
+def test_colour_is_not_dropped_to_fit_a_grey_reference(tmp_path):
+    for i in range(3):
+        save(tmp_path / "red" / f"{i}.png", red := np.full((4, 4, 3), (200 + i, 0, 0), np.uint8))
+        save(tmp_path / "grey" / f"{i}.png", np.asarray(Image.fromarray(red).convert("L")))
+    assert against(tmp_path / "grey").score_data(str(tmp_path / "red"))["fd"] > 10
+    assert against(tmp_path / "red").score_data(str(tmp_path / "grey"))["fd"] < 1e-9  # as for a grey model
+
+
+def test_pictures_beside_packed_shards_are_not_scored_in_their_place(tmp_path):
+    shutil.copytree(BUILT_IN["digits-test"], tmp_path / "shards")
+    save(tmp_path / "shards" / "previews" / "a.png", np.zeros((14, 14), np.uint8))
+    assert open_samples(str(tmp_path / "shards"), 14, None, 0).count == 1000
+
+
+@pytest.mark.parametrize("marker", ["sampling.json", "config.gin"])
+def test_a_models_samples_are_not_counted_among_the_images_around_them(tmp_path, marker):
+    for name in ("a.png", "out/images/a.png"):
+        save(tmp_path / "photos" / name, np.zeros((4, 4), np.uint8))
+    assert len(everything(tmp_path / "photos").x) == 2
+    (tmp_path / "photos" / "out" / marker).touch()
+    with pytest.raises(cafm.UsageError, match="contains out, which holds a model's samples"):
+        everything(tmp_path / "photos")
+
+
+def test_foreign_shards_are_scored_whatever_their_labels(tmp_path):
+    for name, labels in {"numbers": [0, 1, 1], "names": ["cat", "dog", "dog"]}.items():
+        with webdataset.TarWriter(str(tmp_path / f"{name}.tar")) as writer:
+            for i, label in enumerate(labels):
+                writer.write({"__key__": str(i), "png": Image.new("L", (4, 4), i), "json": {"label": label}})
+    assert everything(tmp_path / "numbers.tar").labels.sum() == 2
+    assert everything(tmp_path / "names.tar").labels is None
+
+
+def test_names_hold_no_signature():
+    assert shown_parts("a?.tar::http://127.0.0.1/b.tar?key=secret") == "a?.tar::http://127.0.0.1/b.tar"
+    with pytest.raises(cafm.UsageError, match=r"Download http://127.0.0.1/a.npz, and"):
+        everything("http://127.0.0.1/a.npz?key=secret")
+
+
 def test_bad_input_gets_a_message_naming_the_file(tmp_path):
     np.savez(tmp_path / "whole.npz", np.zeros((9, 4, 4, 3), np.uint8))
     (tmp_path / "cut.npz").write_bytes((tmp_path / "whole.npz").read_bytes()[:300])
@@ -70,6 +111,8 @@ def test_bad_input_gets_a_message_naming_the_file(tmp_path):
     np.savez(tmp_path / "half.npz", mu=np.zeros(3))
     np.savez(tmp_path / "nan.npz", np.full((9, 2), np.nan))
     np.savez(tmp_path / "none.npz", np.zeros((0, 2)))
+    np.savez(tmp_path / "floats.npz", np.zeros((9, 3, 4, 4)))
+    np.savez(tmp_path / "last.npz", np.zeros((9, 4, 4, 3)))
     for folder, name in {"empty": "notes.txt", "broken": "a.png", "run": "config.gin"}.items():
         (tmp_path / folder).mkdir()
         (tmp_path / folder / name).write_text("x")
@@ -81,6 +124,8 @@ def test_bad_input_gets_a_message_naming_the_file(tmp_path):
         "half.npz": "square covariance",
         "nan.npz": "not all finite",
         "none.npz": "no samples",
+        "floats.npz": "images as floats",
+        "last.npz": "images as floats",
         "empty": "no images",
         "broken": "cannot be scored",
         "run": "folder of a run",

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+import torch
+
+import cafm
+from cafm.cli import main
+from cafm.evaluation.sweep import _require_one_protocol
+from tests.commands.test_sample_and_evaluate import PARITY
+from tests.gaussians import gaussian_model
+
+
+def test_models_that_cannot_share_a_table_are_refused_before_they_reach_the_device():
+    models = {("a", 1): gaussian_model(), ("b", 1): gaussian_model(gpu_precision="bf16")}
+    _require_one_protocol(models, torch.device("cpu"))
+    with pytest.raises(cafm.UsageError, match="precision: float32 against bf16"):
+        _require_one_protocol(models, torch.device("cuda"))
+    with pytest.raises(cafm.UsageError, match="different shapes"):
+        _require_one_protocol({**models, ("c", 1): gaussian_model((3,))}, torch.device("cpu"))
+
+
+def sweep(folder, context_start):
+    model = [PARITY / "jit_generator.safetensors", "--network", f"context_start={context_start}"]
+    scoring = ["--reference", folder.parent / "real.npz", "--extractor", "Identity", "--metrics", "fd"]
+    options = ["--guidance", 1, "--steps", 1, "--count", 2, "--out", folder]
+    return main(list(map(str, ["sweep", *model, *scoring, *options])))
+
+
+def test_the_same_weights_in_another_network_are_scored_again(tmp_path):
+    np.savez(tmp_path / "real.npz", np.zeros((2, 16, 16, 3), np.uint8))
+    assert sweep(tmp_path / "out", context_start=0) == 0
+    first = (tmp_path / "out" / "guidance.csv").read_text()
+    assert sweep(tmp_path / "out", context_start=1) == 0
+    assert (tmp_path / "out" / "guidance.csv").read_text() != first
+
+
+def test_a_table_of_the_users_is_not_replaced(tmp_path, capsys):
+    (tmp_path / "guidance.csv").write_text("mine")
+    assert sweep(tmp_path, context_start=1) == 2
+    assert "not from a sweep" in capsys.readouterr().err
+    assert (tmp_path / "guidance.csv").read_text() == "mine"
