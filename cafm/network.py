@@ -32,6 +32,7 @@ class StagedNetwork(nn.Module):
 
     readout: ClassVar[tuple[str, ...]] = ()  # prefixes of G's tensors that D never starts from
     label_table: ClassVar[str | None] = None  # the tensor with a row for each class and a last for "no class"
+    any_size: ClassVar[bool] = False  # whether one set of weights serves images of every height and width
 
     def stages(self) -> Sequence[Stage]:
         """First (x, t, condition[, target]) → carry, then carry → new leading entries, last carry → output.
@@ -42,9 +43,17 @@ class StagedNetwork(nn.Module):
         """
         raise NotImplementedError
 
+    def refine(self, condition: TensorDict) -> TensorDict:
+        """Work on the condition alone, which comes before the stages and stays outside every derivative."""
+        return condition
+
+    def repeated(self) -> list[nn.Module]:
+        """The modules to compile, checkpoint and shard. Any that `refine` calls must be added."""
+        return [stage for stage in self.stages()[1:-1] if isinstance(stage, nn.Module)]
+
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, *target: Tensor) -> Tensor:
         first, *middle, last = self.stages()
-        carry = first(x, t, condition, *target)
+        carry = first(x, t, self.refine(condition), *target)
         for stage in middle:
             carry = advance(carry, stage(*carry))
         return last(*carry)

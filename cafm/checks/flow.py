@@ -65,6 +65,8 @@ def _check_instance(network: nn.Module, known: dict[str, Any]) -> None:
     x = torch.randn(BATCH, *known["shape"], dtype=torch.float64)
     t = torch.linspace(0.2, 0.8, BATCH, dtype=torch.float64)
     condition = known.get("condition")
+    if condition is None and hasattr(network, "example_condition"):
+        condition = network.example_condition(BATCH)  # type: ignore[operator]
     if condition is None:
         condition = TensorDict(label=torch.arange(BATCH) % (known.get("classes", 0) + 1), batch_size=[BATCH])
     output = network(x, t, condition, *[t / 2] * known.get("target_time", False))

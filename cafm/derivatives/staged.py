@@ -21,10 +21,9 @@ def prepare(model: nn.Module, recompute: bool, compiled: bool) -> list[StageRunn
     runners = []
     for network in [module for module in model.modules() if isinstance(module, StagedNetwork)]:
         names = {module: name for name, module in network.named_modules()}
-        for stage in network.stages()[1:-1]:
-            if isinstance(stage, nn.Module):
-                runners.append(StageRunner(stage, recompute, compiled))
-                network.set_submodule(names[stage], runners[-1])
+        for stage in network.repeated():
+            runners.append(StageRunner(stage, recompute, compiled))
+            network.set_submodule(names[stage], runners[-1])
     return runners
 
 
@@ -79,6 +78,7 @@ def directional(
 def _stages(network: StagedNetwork, condition: TensorDict) -> list[tuple[Stage, bool]]:
     """Each stage as carry → outputs, and whether the rest of the carry passes by it."""
     first, *middle, last = network.stages()
+    condition = network.refine(condition)
     return [(lambda x, t: first(x, t, condition), False), *((stage, True) for stage in middle), (last, False)]
 
 

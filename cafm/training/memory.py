@@ -64,9 +64,7 @@ def example_condition(conditioner: Conditioner, count: int, device: torch.device
 def _gathered_at_once(model: nn.Module) -> int:
     """What lies outside the blocks, one block and the prefetched next, each with its gradient."""
     networks = (module for module in model.modules() if isinstance(module, StagedNetwork))
-    blocks = [
-        parameter_count(s) for network in networks for s in network.stages() if isinstance(s, nn.Module)
-    ]
+    blocks = [parameter_count(block) for network in networks for block in network.repeated()]
     return 2 * (parameter_count(model) - sum(blocks) + 2 * max(blocks, default=0))
 
 
