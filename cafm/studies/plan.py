@@ -30,6 +30,13 @@ class Job:
     def name(self) -> str:
         return self.group if self.seed is None else f"{self.group}-seed={self.seed}"
 
+    @property
+    def first_init(self) -> str | None:
+        """The INIT of its earliest ancestor, which stands in for a parent that has not been trained yet."""
+        if self.parent:
+            return self.parent.first_init
+        return self.config.resolve(self.config.bindings[INIT]) if INIT in self.config.bindings else None
+
     def starting_from(self, init: str | None) -> Config:
         config = self.config.copy()
         if self.parent:
@@ -67,7 +74,7 @@ class Plan:
         excused = {binding.origin for binding in self._own_macros()}
         for job in self.jobs:
             try:
-                experiment = assemble(job.starting_from(None), strict=False)
+                experiment = assemble(job.starting_from(job.first_init), strict=False)
             except UsageError as error:
                 raise UsageError(f"In the run {job.name}: {error.message}") from None
             found = experiment.usage.complaints()
