@@ -1,4 +1,4 @@
-"""Checkpoints in the layouts that the scripts of SiT and JiT load."""
+"""Checkpoints in the layouts that the scripts of SiT and JiT load, and Z-Image's in diffusers'."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from cafm.files import replacing
 from cafm.registry import rebuild
 from cafm.weights.files import Stored, read_weights
 from cafm.weights.load import generator_description
+from cafm.weights.pipeline_export import export_pipeline
 from cafm.weights.public import recognize
 from cafm.weights.tensors import require_match, tensors_of
 
@@ -57,8 +58,11 @@ def export(
     run: Path, format: str, out: Path | None = None, unused_channels: bool = False, overwrite: bool = False
 ) -> tuple[Path, str]:
     """Write the averaged generator. Returns the file, and a sentence on how to use it."""
-    layout, stored = LAYOUTS[format], read_weights(run)
+    stored = read_weights(run)
     require(format == "sit" or not unused_channels, "--unused-channels is for --format sit.")
+    if format == "diffusers":
+        return export_pipeline(stored, out, overwrite)
+    layout = LAYOUTS[format]
     arguments = _checked_arguments(stored, layout)
     out = out or stored.path.parent / "export"
     out = out / layout.file if out.is_dir() or not out.suffix else out
@@ -84,9 +88,8 @@ def _checked_arguments(stored: Stored, layout: Layout) -> dict[str, Any]:
     description = generator_description(stored)
     if description is None or description["component"] != layout.network:
         found = description["component"] if description else "unknown"
-        hint = (
-            f"Use --format {found.lower()}." if found.lower() in LAYOUTS else "Only SiT and JiT are exported."
-        )
+        fitting = {"SiT": "sit", "JiT": "jit", "ZImage": "diffusers"}.get(found)
+        hint = f"Use --format {fitting}." if fitting else "Only SiT, JiT and ZImage are exported."
         raise UsageError(f"The network in {stored.path} is {found}, not {layout.network}. {hint}")
     arguments = description["arguments"]
     _, height, width = arguments["shape"]

@@ -42,6 +42,10 @@ class Model:
         return min(max(2**18 // math.prod(self.shape), 16), 1024)
 
     @property
+    def any_size(self) -> bool:
+        return getattr(self.generator.network, "any_size", False)
+
+    @property
     def decoder(self) -> Codec:
         return self.sampling.decoding(self.codec)
 
@@ -59,6 +63,11 @@ class Model:
         """The same weights under other choices, for example `with_sampling(guidance=1.3)`."""
         return replace(self, sampling=self.sampling.replace(**changes))
 
+    def with_size(self, height: int, width: int) -> "Model":
+        """The same weights for images of another size in pixels, if the network allows that."""
+        require(self.any_size, "This model draws samples of one size only.")
+        return replace(self, shape=tuple(self.codec.shape((self.sample_shape[0], height, width))))
+
     def protocol(self) -> dict[str, Any]:
         """Every choice that shapes the samples here, as JSON values, to be stored beside them."""
         sampling = self.sampling
@@ -73,6 +82,7 @@ class Model:
             "decoder": getattr(self.decoder, "model", None),
             "rounding": sampling.rounding,
             "precision": sampling.gpu_precision if self.device.type == "cuda" else "float32",
+            **({"shape": list(self.shape)} if self.any_size else {}),
         }
 
     def velocity(self, x: Tensor, t: Tensor | float, condition: Conditions = None) -> Tensor:
@@ -91,8 +101,13 @@ class Model:
     @torch.no_grad()
     def sample_batch(self, conditions: Conditions, indices: Sequence[int], seed: int) -> Tensor:
         """The decoded samples with the given indices, all at once."""
-        condition = self.condition(conditions)
-        empty = None if self.sampling.guidance == 1 else self.condition(None).expand(len(condition))
+        if self.sampling.guidance == 1:
+            condition, empty = self.condition(conditions), None
+        elif isinstance(conditions, TensorDict):
+            condition, empty = self.condition(conditions), self.condition(None).expand(len(conditions))
+        else:  # prompts are then padded alike, so every rank of a sharded model makes the same calls
+            both = self.condition([*_listed(conditions), None])
+            condition, empty = both[:-1], both[-1:].expand(len(both) - 1)
         velocities = GuidedField(self.generator, self.sampling, condition, empty)
         draw = Noise(seed, indices, self.shape, like=next(self.generator.parameters()))
         with _evaluating(self.generator), arithmetic(self.device, self.sampling.gpu_precision):

@@ -15,6 +15,7 @@ import cafm
 from cafm.errors import UsageError, import_extra, require
 
 SD_VAES = ("stabilityai/sd-vae-ft-mse", "stabilityai/sd-vae-ft-ema")
+GEOMETRY = {**dict.fromkeys(SD_VAES, (4, 8)), "Tongyi-MAI/Z-Image": (16, 8)}  # known without a download
 PIXELS_AT_ONCE = {"cpu": 256 * 256, "cuda": 32 * 256 * 256}  # bounds the VAE's activations
 
 
@@ -53,6 +54,8 @@ class VAE:
     shift: float = 0.0
     flip: bool = True
 
+    inherited = ("model", "subfolder", "scale", "shift")
+
     def __post_init__(self) -> None:
         require(self.scale > 0, f"VAE.scale must be positive, not {self.scale}.")
 
@@ -68,11 +71,15 @@ class VAE:
         return channels, sample_shape[1] // stride, sample_shape[2] // stride
 
     def compress(self, x: Tensor) -> Tensor:
-        """(B, 2, 2, C, h, w): for the image and its mirror image, the unscaled mean and deviation."""
+        """(B, 1 + flip, 2, C, h, w): for the image and its mirror image, the unscaled mean and deviation."""
         x = _to_floats(x)
-        return torch.stack([self._posterior(x), self._posterior(x.flip(-1))], dim=1)
+        return torch.stack([self._posterior(view) for view in ([x, x.flip(-1)] if self.flip else [x])], dim=1)
 
     def encode(self, compressed: Tensor) -> Tensor:
+        require(
+            compressed.shape[1] > self.flip,
+            "These latents were packed without mirror images. Set VAE.flip=False.",
+        )
         return self._draw(_either(*compressed.unbind(1)) if self.flip else compressed[:, 0])
 
     def compress_and_encode(self, x: Tensor) -> Tensor:
@@ -120,8 +127,8 @@ class VAE:
     @cached_property
     def _geometry(self) -> tuple[int, int]:
         """The latent channels and the stride."""
-        if self.model in SD_VAES:
-            return 4, 8
+        if self.model in GEOMETRY:
+            return GEOMETRY[self.model]
         config = self._fetch("load_config")
         return config.get("latent_channels", 4), 2 ** (len(config["block_out_channels"]) - 1)
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Literal
 
 import numpy as np
@@ -14,9 +15,10 @@ import cafm
 from cafm.contracts.data import Batches, Cursor, DataInfo
 from cafm.data import images
 from cafm.data.batches import Delivery, Tally
+from cafm.data.buckets import Size, bucket_sizes, nearest
 from cafm.data.images import Unreadable
 from cafm.data.index import Index
-from cafm.data.indexed import indexed_batches
+from cafm.data.indexed import BucketSteps, indexed_batches, loaded
 from cafm.data.locate import BUILT_IN, Location, locate
 from cafm.data.remote import shown
 from cafm.data.samples import Decoder, Sample, collate, payload_of, raw_label, text_of
@@ -39,6 +41,7 @@ class Shards:
     channels: 1 or 3, to convert the images.
     captions: whether batches have "text"; by default, if there are captions and no labels.
     max_corrupt: the share of corrupt samples beyond which the run stops.
+    buckets: keep aspect ratios, at the area size². Packed shards keep them if they were packed so.
     """
 
     adjustable = ("workers", "max_corrupt")
@@ -52,13 +55,14 @@ class Shards:
         channels: Literal[1, 3] | None = None,
         captions: bool | None = None,
         max_corrupt: float = 0.01,
+        buckets: bool = False,
     ) -> None:
         require(size is None or size > 0, f"Shards.size must be positive, not {size}.")
         require(min(classes or 0, workers or 0) >= 0, "Shards.classes and Shards.workers cannot be negative.")
         require(0 <= max_corrupt <= 1, f"Shards.max_corrupt is a share from 0 to 1, not {max_corrupt}.")
         self.path, self.size, self.classes, self.channels = path, size, classes, channels
         self.workers = default_workers() if workers is None else workers
-        self.captions, self.max_corrupt = captions, max_corrupt
+        self.captions, self.max_corrupt, self.buckets = captions, max_corrupt, buckets
         self.name = shown(path) if isinstance(path, str) else "DATA"
 
     @cached_property
@@ -68,30 +72,40 @@ class Shards:
         manifest, decoder = self._location.manifest, self._decoder
         counts = [shard.count or 0 for shard in self._location.shards]
         return DataInfo(
-            shape=manifest.shape if manifest and manifest.codec else decoder.shape,
+            shape=manifest.shape if manifest and manifest.codec else self._decoders[0].shape,
             classes=decoder.classes,
             class_names=tuple(manifest.class_names) if manifest and decoder.classes else (),
             count=len(self._index) if self._indexed else sum(counts) or None,
             codec=manifest.codec if manifest else None,
+            conditioner=manifest.conditioner if manifest and decoder.features else None,
+            buckets=tuple(self._sizes),
         )
 
     def batches(self, cursor: Cursor) -> Batches:
         tally = Tally(self.max_corrupt, self.info.count)
+        if self._sizes:
+            return loaded(
+                BucketSteps(self._index, self._decoders, self._bucket_of, cursor), self.workers, tally
+            )
         if self._indexed:
             return indexed_batches(self._index, self._decoder, cursor, self.workers, tally)
         return StreamFeed(self._location.shards, self._decoder, cursor, self.workers, tally)
 
     def once(self, batch: int = 256) -> Iterator[TensorDict]:
-        """Every sample once, in stored order. Corrupt samples are counted and left out."""
-        samples = self._samples()
-        while chunk := list(islice(samples, batch)):
-            yield Delivery.of(collate(chunk)).fields()
+        """Every sample once, in stored order within each bucket. Corrupt samples are counted and left out."""
+        for _, samples in groupby(self._samples(), lambda sample: sample.x.shape):
+            while chunk := list(islice(samples, batch)):
+                yield Delivery.of(collate(chunk)).fields()
 
     def _samples(self) -> Iterator[Sample]:
         tally = Tally(self.max_corrupt, self.info.count)
-        for record in self._records():
+        pairs = ((self._decoder, record) for record in self._records())
+        if self._sizes:
+            numbers = self._bucket_of.argsort(kind="stable")
+            pairs = ((self._decoders[self._bucket_of[n]], self._index[n]) for n in numbers)
+        for decoder, record in pairs:
             try:
-                yield self._decoder(record)
+                yield decoder(record)
                 tally.add(1, ())
             except Unreadable as error:
                 tally.add(1, [(record.name, str(error))])
@@ -117,6 +131,43 @@ class Shards:
         return Index(self._location.shards, in_memory=self.name in BUILT_IN)
 
     @cached_property
+    def _sizes(self) -> list[Size]:
+        """Of the buckets, if there are any."""
+        if manifest := self._location.manifest:
+            sizes = [(height, width) for height, width in manifest.buckets]
+        else:
+            require(
+                self.size or not self.buckets, "Shards.buckets needs Shards.size, which gives their area."
+            )
+            sizes = bucket_sizes(self.size) if self.size and self.buckets else []
+        require(
+            self._indexed or not sizes,
+            f"Buckets need uncompressed shards on a local or mounted disk, unlike {self.name}. Copy them there, "
+            "or stream square crops: pack without --buckets, or set Shards.buckets=False.",
+        )
+        return sizes
+
+    @cached_property
+    def _bucket_of(self) -> np.ndarray:
+        heights, widths = self._index.sizes().T
+        buckets = nearest(self._sizes, heights.clip(min=1), widths.clip(min=1))
+        fullest = np.bincount(buckets[heights > 0], minlength=1).argmax()
+        return np.where(heights > 0, buckets, fullest)  # where an unreadable image finds a stand-in
+
+    @cached_property
+    def _decoders(self) -> list[Decoder]:
+        """One for each bucket."""
+        first, manifest = self._decoder, self._location.manifest
+        if not self._sizes:
+            return [first]
+        *leading, rows, columns = first.shape
+        stride = 1
+        if manifest and manifest.codec:  # the first sample's latents have the proportions of one bucket
+            stride = self._sizes[int(nearest(self._sizes, rows, columns))][0] // rows
+        shapes = ((*leading, height // stride, width // stride) for height, width in self._sizes)
+        return [replace(first, shape=shape, crop=True, bucketed=True) for shape in shapes]
+
+    @cached_property
     def _decoder(self) -> Decoder:
         manifest = self._location.manifest
         records = list(islice(self._records(), PROBED))
@@ -137,7 +188,10 @@ class Shards:
             len(shape) in (1, 3) or (manifest and manifest.codec),
             f"{self.name} holds arrays of shape {shape}. Latents need their manifest.json.",
         )
-        return Decoder(shape, dtype, classes, captions, crop=bool(self.size), to_grey=self.channels == 1)
+        features = bool(captions and manifest and manifest.conditioner)
+        return Decoder(
+            shape, dtype, classes, captions, bool(self.size), self.channels == 1, features=features
+        )
 
     def _count_classes(self, records: Sequence[Record]) -> int:
         if self._location.manifest and self.classes != 0:

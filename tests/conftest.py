@@ -5,6 +5,7 @@ import torch
 
 from tests.data.conftest import tiny_vae  # noqa: F401
 from tests.pretrained import inception_weights, tiny_dinov2  # noqa: F401
+from tests.zimage import photos, tiny_pipeline  # noqa: F401
 
 
 def pytest_runtest_setup(item):

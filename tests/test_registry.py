@@ -8,6 +8,7 @@ from cafm.catalogue import as_markdown
 from cafm.cli import main
 from cafm.contracts.flow import Coefficients
 from tests.helpers import ROOT, TINY
+from tests.zimage import TINY_ZIMAGE
 
 BUILT_IN = sorted(
     n for n, c in registry.components().items() if c.cls.__module__.startswith("cafm.components")
@@ -34,6 +35,8 @@ def arguments(request, tmp_path):
         "CAFM": lambda: {"formulation": registry.find("JVP").cls, **adversarial()},
         "Classifier": lambda: {"steps": 2},
         "VAE": lambda: {"model": str(request.getfixturevalue("tiny_vae"))},
+        "ZImage": TINY_ZIMAGE.copy,
+        "Prompts": lambda: {"model": str(request.getfixturevalue("tiny_pipeline")), "width": 12},
         "Inception": lambda: {"weights": str(request.getfixturevalue("inception_weights"))},
         "DINOv2": lambda: {"weights": str(request.getfixturevalue("tiny_dinov2"))},
     }

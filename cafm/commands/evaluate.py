@@ -47,6 +47,7 @@ def run(options: argparse.Namespace) -> None:
     from cafm.evaluation.scores import aligned, as_text, require_replaceable
     from cafm.evaluation.stored import is_run
     from cafm.parallel.world import joined
+    from cafm.weights.pipelines import INDEX
 
     import_modules(options)
     evaluation, path = evaluation_of(options), Path(options.what).expanduser()
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
         require_replaceable(out)
     with joined() as world:
         device = chosen_device(options, world.device)
-        if path.suffix.lower() in MODEL_SUFFIXES or is_run(path):
+        if path.suffix.lower() in MODEL_SUFFIXES or is_run(path) or (path / INDEX).is_file():
             require(options.size is None, "--size is for stored images. A model is scored at its own size.")
             scores = evaluation.score(guided(load_model(options.what, options, device), options.guidance))
             require(

@@ -1,4 +1,4 @@
-"""Write a run's generator as a checkpoint that SiT's or JiT's own scripts load."""
+"""Write a run's generator for SiT's or JiT's own scripts, or for diffusers' ZImagePipeline."""
 
 import argparse
 from pathlib import Path
@@ -7,9 +7,9 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="RUN", type=Path, help="a run's folder, a model file or a checkpoint")
-    add("--format", choices=("sit", "jit"), required=True)
-    add("--out", type=Path, metavar="PATH", help="a file or a folder (default: RUN/export)")
-    add("--overwrite", action="store_true", help="replace the file if it exists")
+    add("--format", choices=("sit", "jit", "diffusers"), required=True)
+    add("--out", type=Path, metavar="PATH", help="a file or a folder (default: in RUN/export)")
+    add("--overwrite", action="store_true", help="replace an earlier export")
     add("--unused-channels", action="store_true", help="double SiT's output channels, as its release does")
 
 

@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE")
     add("out", metavar="OUT", type=Path, help="a new folder for the shards")
     add("--size", type=int, metavar="N", help="crop to N×N pixels (arrays keep their size by default)")
+    add(
+        "--buckets",
+        action="store_true",
+        help="keep aspect ratios: crop to the nearest of nine shapes of area N²",
+    )
     add("--channels", type=int, choices=(1, 3), help="default: 3 for image files, an array's own")
     add("--format", choices=("png", "jpg"), default="png", help="png is lossless (default), jpg smaller")
     add("--shard-size", type=int, metavar="N", help="samples per shard (default: up to 256 MB of pixels)")
@@ -41,6 +46,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vae-subfolder", metavar="NAME")
     add("--vae-scale", type=float, metavar="X", help="as the run's VAE.scale (default: 0.18215)")
     add("--vae-shift", type=float, metavar="X", help="as the run's VAE.shift (default: 0)")
+    add(
+        "--pipeline",
+        metavar="MODEL",
+        help="store latents for this Z-Image folder or Hub name, instead of --vae",
+    )
+    add(
+        "--encode-captions",
+        action="store_true",
+        help="also store the features of that pipeline's text encoder",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -50,14 +65,21 @@ def run(options: argparse.Namespace) -> None:
     vae = {name: getattr(options, f"vae_{name}") for name in ("subfolder", "scale", "shift")}
     vae = {name: value for name, value in vae.items() if value is not None}
     require(options.vae or not vae, "The --vae-… options need --vae.")
+    require(not (options.vae and options.pipeline), "--pipeline brings its own VAE. Leave --vae out.")
+    require(options.pipeline or not options.encode_captions, "--encode-captions needs --pipeline.")
     if isinstance(options.vae, str):
         vae["model"] = options.vae
 
     from cafm.data.packing.pack import LEFT_OUT, Options, pack
-    from cafm.registry import make
+    from cafm.registry import make, rebuild
+    from cafm.weights.pipelines import describe
 
     settings = {name: value for name, value in vars(options).items() if name in Options.__annotations__}
     codec = make("VAE", **vae) if options.vae else None
+    if options.pipeline:
+        card = describe(options.pipeline)
+        codec = rebuild(card["codec"])
+        settings["conditioner"] = rebuild(card["conditioner"]) if options.encode_captions else None
     manifest = pack(options.source, options.out, Options(codec=codec, **settings))
     print(summary(manifest, options.out))
     if manifest.unreadable:
@@ -70,7 +92,8 @@ def summary(manifest: "Manifest", out: Path) -> str:
     names, megabytes = manifest.class_names, sum(shard.bytes or 0 for shard in manifest.shards) / 1e6
     lines = [
         f"{out}: {manifest.count:,} samples of {'×'.join(map(str, manifest.shape))}"
-        f"{' as latents' * bool(manifest.codec)}{', with captions' * manifest.captions}, "
+        f"{' or other shapes of that area' * bool(manifest.buckets)}{' as latents' * bool(manifest.codec)}"
+        f"{', with captions' * manifest.captions}{' and their features' * bool(manifest.conditioner)}, "
         f"in {len(manifest.shards):,} shard{'s' * (len(manifest.shards) > 1)} ({megabytes:,.1f} MB)"
     ]
     used = [(n, count) for n, count in enumerate(manifest.class_counts) if count]

@@ -1,12 +1,14 @@
-"""Draw samples from a run or a public checkpoint.
+"""Draw samples from a run, a public checkpoint, or a Z-Image folder or Hub name.
 
-Sample i depends only on the seed, i and its class, whatever the batch or the number of ranks.
+Sample i depends only on the seed, i and its class or prompt, whatever the batch or the number of ranks.
 Repeating a command resumes it. For several GPUs: torchrun --nproc-per-node=8 -m cafm sample ...
 """
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from cafm.errors import require
 from cafm.options.model import (
     add_model_arguments,
     chosen_device,
@@ -16,27 +18,38 @@ from cafm.options.model import (
     positive,
 )
 
+if TYPE_CHECKING:
+    from cafm.contracts.data import Condition
+    from cafm.model import Model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run's folder, a model file or a public checkpoint")
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
-    parser.add_argument(
-        "--count", type=positive, metavar="N", help="by default 64, or 8 for each of a few classes"
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run's folder, a model file, a public checkpoint or a pipeline")
+    add("--out", required=True, type=Path, metavar="DIR")
+    add(
+        "--count",
+        type=positive,
+        metavar="N",
+        help="by default 64, or 8 for each of a few classes or prompts, or 1 for each line of --prompts",
     )
-    parser.add_argument(
-        "--class",
-        "--prompt",
-        dest="conditions",
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help="class names, class numbers or prompts, which take turns",
-    )
-    parser.add_argument(
+    add(
         "--format",
         choices=["grid", "png", "npz"],
         help="grid.png alone, or with PNG files (the default), or with ADM's samples.npz",
     )
+    add("--size", type=positive, nargs="+", metavar="N", help="for Z-Image: a side, or a width and a height")
+
+    add = parser.add_argument_group("what to draw").add_mutually_exclusive_group().add_argument
+    several: dict = {"nargs": "+", "action": "extend"}
+    add("--class", dest="classes", metavar="NAME", help="class names or numbers, which take turns", **several)
+    add("--prompt", metavar="TEXT", help="prompts, which take turns", **several)
+    add("--prompts", type=Path, metavar="FILE", help='one a line, or a .jsonl file with "prompt" in each')
+    add(
+        "--geneval", type=Path, metavar="FILE", help="GenEval's evaluation_metadata.jsonl, or an expanded one"
+    )
+    add("--dpg", type=Path, metavar="FOLDER", help="DPG-Bench's folder of prompts")
+
     sampling = add_model_arguments(parser)
     sampling.add_argument("--guidance", type=float, metavar="SCALE", help="1 is unguided")
 
@@ -44,19 +57,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from cafm.parallel.world import joined
     from cafm.sampling.job import write_samples
+    from cafm.sampling.prompts import DPG, PER_PROMPT, GenEval, arrange, read_prompts
+
+    size = options.size or []
+    require(len(size) <= 2, "--size takes a side, or a width and a height.")
+    benchmark: GenEval | DPG | None = None
+    if options.geneval or options.dpg:
+        require(
+            not options.count and options.format in (None, "png"),
+            f"A benchmark has {PER_PROMPT} PNG files for each prompt. Leave --count and --format out.",
+        )
+        benchmark = (
+            DPG.read(options.dpg.expanduser()) if options.dpg else GenEval.read(options.geneval.expanduser())
+        )
+    listed = read_prompts(options.prompts.expanduser()) if options.prompts else []
 
     import_modules(options)
     with joined() as world:
         model = load_model(options.model, options, chosen_device(options, world.device))
-        model = guided(model, options.guidance)
-        asked, classes = options.conditions, model.conditioner.classes
-        count = options.count or (8 * len(asked) if asked else 8 * classes if 3 < classes <= 20 else 64)
-        if asked:
-            model.conditioner.parse(asked)  # a misspelt class is reported even if its turn never comes
-            conditions = [asked[i % len(asked)] for i in range(count)]
-        else:
-            conditions = model.sampling.conditions(model.conditioner, count, options.seed)
+        model = guided(model.with_size(size[-1], size[0]) if size else model, options.guidance)
+        require(not options.dpg or model.shape[-1] == model.shape[-2], "DPG-Bench needs square images.")
+        if benchmark:
+            listed = [prompt for prompt in benchmark.prompts for _ in range(PER_PROMPT)]
+        conditions = _conditions(model, options, listed)
         folder = options.out.expanduser()
         result = write_samples(model, folder, conditions, world, options.format, options.seed, options.batch)
+        if benchmark:
+            result = world.on_first(lambda: arrange(benchmark, result))
         if world.first:
-            print(f"{count:,} samples: {result}")
+            print(f"{len(conditions):,} samples: {result}")
+
+
+def _conditions(model: "Model", options: argparse.Namespace, listed: list[str]) -> list["Condition"]:
+    asked, classes = listed or options.prompt or options.classes, model.conditioner.classes
+    if not asked:
+        count = options.count or (8 * classes if 3 < classes <= 20 else 64)
+        return model.sampling.conditions(model.conditioner, count, options.seed)
+    if options.classes and hasattr(model.conditioner, "class_prompts"):
+        require(all(name.isdecimal() for name in asked), "This model takes text. Use --prompt.")
+        asked = [int(name) for name in asked]
+    model.conditioner.parse(asked)  # a misspelt class is reported even if its turn never comes
+    return [asked[i % len(asked)] for i in range(options.count or len(listed) or 8 * len(asked))]

@@ -17,6 +17,8 @@ class DataInfo:
     class_names: tuple[str, ...] = ()
     count: int | None = None  # samples in one epoch, where that is known
     codec: dict[str, Any] | None = None  # the codec that has already compressed the samples, if any
+    conditioner: dict[str, Any] | None = None  # the one whose features are stored beside the captions, if any
+    buckets: tuple[tuple[int, int], ...] = ()  # the heights and widths of batches, where `shape` is only one
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Codec(Protocol):
 
     Two methods are optional: `compress_and_encode(x)`, a shortcut for samples that are not stored compressed,
     and `signature()`, the JSON values in which shards and a run must agree (by default, all arguments).
+    A codec or a conditioner may list under `inherited` the parameters that a run takes over from its INIT.
     """
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -82,7 +85,8 @@ class Codec(Protocol):
 class Conditioner(Protocol):
     """Turns a batch's raw fields into the networks' condition.
 
-    Its constructor receives those of `classes` and `class_names` that it names.
+    Its constructor receives those of `classes` and `class_names` that it names. One with a `signature()` may
+    find its own work in the fields: "features" (B, L, width), padded, and their number, "tokens" (B,).
     """
 
     classes: int  # what the networks are built for

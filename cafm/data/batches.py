@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict
 
@@ -31,9 +30,9 @@ class Delivery:
     turn: int = 0  # how far a stream has come in its list of shards
 
     @classmethod
-    def of(cls, columns: dict[str, np.ndarray], corrupt: Corrupt = (), turn: int = 0) -> "Delivery":
+    def of(cls, columns: dict[str, Any], corrupt: Corrupt = (), turn: int = 0) -> "Delivery":
         """With tensors, which reach the parent through shared memory."""
-        values = {k: v.tolist() if k == "text" else torch.from_numpy(v) for k, v in columns.items()}
+        values = {k: v.tolist() if k == "text" else torch.as_tensor(v) for k, v in columns.items()}
         return cls(values, corrupt, turn=turn)
 
     def pin_memory(self) -> "Delivery":

@@ -1,15 +1,15 @@
-"""Keeping stored latents and the codec that reads them in agreement."""
+"""Keeping stored latents and caption features in agreement with the components that read them."""
 
 from typing import Any
 
-from cafm.contracts.data import Codec, DataInfo
+from cafm.contracts.data import Codec, Conditioner, DataInfo
 from cafm.errors import require
 from cafm.registry import spec_of
 
 
-def signature_of(codec: Codec) -> dict[str, Any]:
-    spec = spec_of(codec).to_json()
-    arguments = codec.signature() if hasattr(codec, "signature") else spec["arguments"]
+def signature_of(component: Codec | Conditioner) -> dict[str, Any]:
+    spec = spec_of(component).to_json()
+    arguments = component.signature() if hasattr(component, "signature") else spec["arguments"]
     return {"component": spec["component"], "arguments": arguments}
 
 
@@ -20,6 +20,17 @@ def check_codec(info: DataInfo, codec: Codec) -> None:
             ours == info.codec,
             f"The shards in DATA were packed with {describe(info.codec)}, but the run uses {describe(ours)}. "
             f"Set Data.codec=@{info.codec['component']}() with those values, or pack the images again.",
+        )
+
+
+def check_conditioner(info: DataInfo, conditioner: Conditioner) -> None:
+    """One without a signature ignores stored features."""
+    if info.conditioner and hasattr(conditioner, "signature"):
+        ours = signature_of(conditioner)
+        require(
+            ours == info.conditioner,
+            f"The captions in DATA were encoded by {describe(info.conditioner)}, but the run uses "
+            f"{describe(ours)}. Pack with the run's INIT as --pipeline, or without --encode-captions.",
         )
 
 

@@ -4,7 +4,7 @@ import warnings
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 MAX_PIXELS = 100_000_000
 # Named, because Pillow would otherwise hand PostScript in a file called .jpg to Ghostscript.
@@ -35,6 +35,20 @@ def decode_image(data: bytes) -> Image.Image:
         raise Unreadable(str(error) or type(error).__name__) from error
 
 
+def upright_size(data: bytes) -> tuple[int, int]:
+    """The height and width that `decode_image` would give, from the header alone."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(BytesIO(data), formats=FORMATS)
+            # PNG's own `getexif` would decode the pixels, and TIFF's size is upright already.
+            turned = (
+                image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
+            )
+    except Exception as error:
+        raise Unreadable(str(error)) from error
+    return image.size if turned else image.size[::-1]
+
+
 def to_8_bits(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips at 255
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
@@ -59,6 +73,13 @@ def center_crop(image: Image.Image, size: int) -> Image.Image:
         raise Unreadable(f"it is so narrow that scaling it would exceed {MAX_PIXELS:,} pixels")
     left, top = (width - size) // 2, (height - size) // 2
     return image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + size, top + size))
+
+
+def fit(image: Image.Image, height: int, width: int, bucketed: bool) -> Image.Image:
+    """For a bucket: the largest central part of its shape, scaled bicubically."""
+    if not bucketed:
+        return center_crop(image, height)
+    return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
 
 
 def to_array(image: Image.Image, channels: int) -> np.ndarray:

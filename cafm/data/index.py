@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -16,13 +16,15 @@ from cafm.data.images import Unreadable
 from cafm.data.locate import open_shard
 from cafm.data.manifest import Shard
 from cafm.data.remote import shown
-from cafm.data.samples import label_of
+from cafm.data.samples import label_of, measured_size, stated_size
 from cafm.data.tars import BLOCK, Record, read_records
 from cafm.errors import UsageError, require
 from cafm.files import cache_folder, replacing
 
 VERSION = 1
 START, END, LABEL = range(3)  # the columns of an index; a missing label is -1
+
+Scanner = Callable[[IO[bytes], str], np.ndarray]  # a shard → a row for each sample
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class Index:
         self.shards = shards
         self.contents = [_whole(shard) for shard in shards] if in_memory else []
         tables = [scan(BytesIO(data), s.name) for s, data in zip(shards, self.contents, strict=False)]
-        tables = tables or _tables([Path(shard.name) for shard in shards])
+        tables = tables or _tables([Path(shard.name) for shard in shards], scan)
         self.counts = np.array([len(table) for table in tables])
         self.firsts = np.cumsum(self.counts) - self.counts
         self.table = np.concatenate(tables)
@@ -57,6 +59,11 @@ class Index:
             raise UsageError(f"The shard {name} changed after it was opened. Start again.")
         return record
 
+    def sizes(self) -> np.ndarray:
+        """Each image's height and width, as (samples, 2); zeros for an unreadable one."""
+        tables = [measure(BytesIO(data), s.name) for s, data in zip(self.shards, self.contents, strict=False)]
+        return np.concatenate(tables or _tables([Path(shard.name) for shard in self.shards], measure))
+
     @property
     def classes(self) -> int:
         return int(self.table[:, LABEL].max(initial=-1)) + 1
@@ -72,6 +79,16 @@ def scan(file: IO[bytes], name: str) -> np.ndarray:
     return np.array(rows, dtype=np.int64).reshape(-1, 3)
 
 
+def measure(file: IO[bytes], name: str) -> np.ndarray:
+    """Images are read only in a shard where some sample does not state its size."""
+    sizes = [_size(record, stated_size) for record in read_records(file, name, skip_payloads=True)]
+    if not all(sizes):
+        file.seek(0)
+        records = zip(sizes, read_records(file, name), strict=True)
+        sizes = [size or _size(record, measured_size) or (0, 0) for size, record in records]
+    return np.array(sizes, dtype=np.int32).reshape(-1, 2)
+
+
 def check_count(shard: Shard, count: int) -> None:
     name = shown(shard.name)
     require(count, f"The shard {name} holds no images (jpg, png, webp…) or .npy arrays.")
@@ -81,32 +98,33 @@ def check_count(shard: Shard, count: int) -> None:
     )
 
 
-def cache_file(shard: Path) -> Path:
+def cache_file(shard: Path, scanner: Scanner = scan) -> Path:
     """Outside the data's folder, which may be read-only. A changed shard gets another file."""
     status = shard.stat()
     identity = os.fsencode(f"{shard.resolve()} {status.st_size} {status.st_mtime_ns}")
-    folder = cache_folder() / f"index-v{VERSION}"
+    folder = cache_folder() / f"{'index' if scanner is scan else 'sizes'}-v{VERSION}"
     return folder / f"{hashlib.sha256(identity).hexdigest()[:32]}.npy"
 
 
-def table_of(shard: Path) -> np.ndarray:
-    cached = cache_file(shard)
+def table_of(shard: Path, scanner: Scanner) -> np.ndarray:
+    cached = cache_file(shard, scanner)
     with suppress(OSError, ValueError, EOFError):
         return np.load(cached)
     with open_shard(Shard(str(shard))) as file:
-        table = scan(file, str(shard))
+        table = scanner(file, str(shard))
     with suppress(OSError), replacing(cached) as partial:  # without a cache, each start scans again
         np.save(partial, table)
     return table
 
 
-def _tables(shards: list[Path]) -> list[np.ndarray]:
+def _tables(shards: list[Path], scanner: Scanner) -> list[np.ndarray]:
     # Each rank starts elsewhere, and then finds the others' work in the cache.
     first = len(shards) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
     turn = shards[first:] + shards[:first]
     quiet = not log.isEnabledFor(logging.INFO)
     tables = {
-        s: table_of(s) for s in tqdm(turn, "indexing", unit="shard", delay=2, leave=False, disable=quiet)
+        s: table_of(s, scanner)
+        for s in tqdm(turn, "indexing", unit="shard", delay=2, leave=False, disable=quiet)
     }
     return [tables[shard] for shard in shards]
 
@@ -122,6 +140,13 @@ def _label(record: Record) -> int:
     except Unreadable:  # counted when the sample is read
         return -1
     return -1 if label is None else label
+
+
+def _size(record: Record, find: Callable[[Record], tuple[int, int] | None]) -> tuple[int, int] | None:
+    try:
+        return find(record)
+    except Unreadable:  # counted when the sample is read
+        return None
 
 
 def _read(name: str, start: int, end: int) -> bytes:

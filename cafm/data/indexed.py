@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from cafm.contracts.data import Cursor
 from cafm.data.batches import Delivery, Feed, Tally, loader_options
+from cafm.data.buckets import BucketOrder
 from cafm.data.images import Unreadable
 from cafm.data.index import Index
 from cafm.data.order import Order
@@ -20,11 +21,16 @@ MEMORY_BYTES = 256 << 20  # data sets up to this size, both stored and decoded, 
 
 
 def indexed_batches(index: Index, decoder: Decoder, cursor: Cursor, workers: int, tally: Tally) -> Feed:
-    steps = itertools.count(cursor.step)
     decoded = len(index) * math.prod(decoder.shape) * np.dtype(decoder.dtype).itemsize
-    if max(decoded, index.bytes) <= MEMORY_BYTES:
-        return Feed(map(RememberedSteps(index, decoder, cursor).__getitem__, steps), tally)
-    loader = DataLoader(Steps(index, decoder, cursor), sampler=steps, **loader_options(workers))
+    if max(decoded, index.bytes) <= MEMORY_BYTES and not decoder.features:
+        return Feed(
+            map(RememberedSteps(index, decoder, cursor).__getitem__, itertools.count(cursor.step)), tally
+        )
+    return loaded(Steps(index, decoder, cursor), workers, tally)
+
+
+def loaded(steps: "Steps", workers: int, tally: Tally) -> Feed:
+    loader = DataLoader(steps, sampler=itertools.count(steps.cursor.step), **loader_options(workers))
     return Feed(iter(loader), tally)
 
 
@@ -34,17 +40,19 @@ class Steps(Dataset):
     def __init__(self, index: Index, decoder: Decoder, cursor: Cursor) -> None:
         self.index, self.decoder, self.cursor = index, decoder, cursor
         self.order = Order(index.counts, cursor.seed)
+        self.pool: Sequence[int] | np.ndarray = range(len(index))  # of stand-ins for corrupt samples
 
     def __getitem__(self, step: int) -> Delivery:
-        share = self.cursor.share
         corrupt: list[tuple[str, str]] = []
         try:
-            columns = self.gather(
-                self.order.take(step * self.cursor.batch + share.start, len(share)), corrupt
-            )
+            columns = self.gather(self.choose(step), corrupt)
         except UsageError as error:
             return Delivery({}, corrupt, error.message)
         return Delivery.of(columns, corrupt)
+
+    def choose(self, step: int) -> np.ndarray:
+        share = self.cursor.share
+        return self.order.take(step * self.cursor.batch + share.start, len(share))
 
     def gather(self, numbers: np.ndarray, corrupt: list[tuple[str, str]]) -> dict[str, np.ndarray]:
         return collate([self._sample(number, corrupt) for number in numbers.tolist()])
@@ -62,7 +70,22 @@ class Steps(Dataset):
         """The sample, then its stand-ins, which are the same on every rank and in every epoch."""
         yield number
         for attempt in range(1, ATTEMPTS):
-            yield derive_seed(self.cursor.seed, "instead", number, attempt) % len(self.index)
+            yield self.pool[derive_seed(self.cursor.seed, "instead", number, attempt) % len(self.pool)]
+
+
+class BucketSteps(Steps):
+    """`buckets` gives each sample's place in `decoders`."""
+
+    def __init__(
+        self, index: Index, decoders: Sequence[Decoder], buckets: np.ndarray, cursor: Cursor
+    ) -> None:
+        super().__init__(index, decoders[0], cursor)
+        self.decoders, self.turns = decoders, BucketOrder(buckets, index.counts, cursor.seed, cursor.batch)
+
+    def choose(self, step: int) -> np.ndarray:
+        bucket, numbers = self.turns.take(step, self.cursor.share)
+        self.decoder, self.pool = self.decoders[bucket], self.turns.members[bucket]
+        return numbers
 
 
 class RememberedSteps(Steps):

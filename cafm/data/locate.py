@@ -171,4 +171,10 @@ def _checked(shard: Shard) -> Shard:
 
 
 def _kind(manifest: Manifest | None) -> object:
-    return manifest and (manifest.shape, manifest.class_names, manifest.codec)
+    return manifest and (
+        manifest.shape,
+        manifest.class_names,
+        manifest.codec,
+        manifest.buckets,
+        manifest.conditioner,
+    )

@@ -32,6 +32,8 @@ class Manifest:
     count: int = 0
     unreadable: int = 0
     shards: list[Shard] = field(default_factory=list)
+    buckets: list[list[int]] = field(default_factory=list)  # heights and widths; `shape` is then the square's
+    conditioner: dict[str, Any] | None = None  # that made the stored features of the captions
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **asdict(self)}

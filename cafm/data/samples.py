@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 from PIL import Image
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from cafm.data import images
 from cafm.data.images import Unreadable
@@ -26,6 +30,7 @@ class Sample(NamedTuple):
     x: np.ndarray
     label: int | None
     text: str | None
+    features: Tensor | None = None  # of the text: (tokens, width)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Decoder:
     captions: bool = False
     crop: bool = False  # whether images of another size are cropped, or refused
     to_grey: bool = False  # whether one channel may be made of a colour image
+    bucketed: bool = False
+    features: bool = False
 
     def __call__(self, record: Record) -> Sample:
         label = label_of(record) if self.classes else None
@@ -46,7 +53,7 @@ class Decoder:
         if label is not None and label >= self.classes:
             raise UsageError(f"{record.name} has the label {label}. Set Shards.classes to more than that.")
         text = (text_of(record) or "") if self.captions else None
-        return Sample(self._array(record), label, text)
+        return Sample(self._array(record), label, text, _features_of(record) if self.features else None)
 
     def _array(self, record: Record) -> np.ndarray:
         x = payload_of(record)
@@ -71,7 +78,7 @@ class Decoder:
                     f"{record.name} has {image.width}×{image.height} pixels, the first {width}×{height}. "
                     "Crop them all to one size with --set Shards.size=N, or with `cafm pack`."
                 )
-            image = images.center_crop(image, height)
+            image = images.fit(image, height, width, self.bucketed)
         return images.to_array(image, channels)
 
 
@@ -79,16 +86,19 @@ def too_many_in_a_row(name: str, reason: str) -> UsageError:
     return UsageError(f"{ATTEMPTS} samples in a row are corrupt; the last was {name}: {reason}.")
 
 
-def collate(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
+def collate(samples: Sequence[Sample]) -> dict[str, Any]:
     first = samples[0]
     x = np.empty((len(samples), *first.x.shape), first.x.dtype)
     for row, sample in enumerate(samples):
         x[row] = sample.x
-    columns: dict[str, np.ndarray] = {"x": x}
+    columns: dict[str, Any] = {"x": x}
     if first.label is not None:
         columns["label"] = np.array([sample.label for sample in samples], dtype=np.int64)
     if first.text is not None:
         columns["text"] = np.array([sample.text for sample in samples], dtype=object)
+    if features := [sample.features for sample in samples if sample.features is not None]:
+        columns["features"] = pad_sequence(features, batch_first=True)
+        columns["tokens"] = np.array([len(tokens) for tokens in features], dtype=np.int64)
     return columns
 
 
@@ -134,6 +144,34 @@ def text_of(record: Record) -> str | None:
         return record.members["txt"].decode("utf-8-sig").strip()
     except UnicodeDecodeError:
         raise Unreadable("its caption is not UTF-8 text") from None
+
+
+def stated_size(record: Record) -> tuple[int, int] | None:
+    """The height and width in the sample's JSON, where `cafm pack` and img2dataset put them."""
+    height, width = (_from_json(record, [name]) for name in ("height", "width"))
+    valid = all(type(side) is int and 0 < side <= images.MAX_PIXELS for side in (height, width))
+    return (height, width) if valid else None
+
+
+def measured_size(record: Record) -> tuple[int, int]:
+    if found := [name for name in record.members if name in images.EXTENSIONS]:
+        return images.upright_size(record.members[found[0]])
+    x = payload_of(record)
+    if not (isinstance(x, np.ndarray) and images.is_picture(x)):
+        raise Unreadable("it is no image")
+    return images.from_array(x).size[::-1]
+
+
+def features_bytes(features: Tensor) -> bytes:
+    """As safetensors, since NumPy has no bfloat16."""
+    return save({"features": features.cpu().contiguous()})
+
+
+def _features_of(record: Record) -> Tensor:
+    try:
+        return load(record.members["features"])["features"]
+    except (KeyError, SafetensorError):
+        raise Unreadable("the features of its caption are missing or damaged") from None
 
 
 def array_bytes(array: np.ndarray) -> bytes:

@@ -22,7 +22,7 @@ BLOCK = 512
 END = bytes(2 * BLOCK)
 MAX_MEMBER_BYTES = 1 << 30
 PAYLOADS = EXTENSIONS | {"npy"}
-NOTES = frozenset({"cls", "txt", "json"})
+NOTES = frozenset({"cls", "txt", "json", "features"})
 DOCUMENTS = frozenset({"readme", "license", "licence", "manifest", "metadata", "info", "stats", "classes"})
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".tar.gz": gzip.open,

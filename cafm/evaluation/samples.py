@@ -114,6 +114,10 @@ class Sourced(Samples):
             source.info.codec is None,
             f"{self.name} holds latents, but scores need images. Name the image folder, or shards of images.",
         )
+        require(
+            not source.info.buckets,
+            f"{self.name} holds images of several shapes. Name the image folder, or pack without --buckets.",
+        )
 
     @property
     def labelled(self) -> bool:

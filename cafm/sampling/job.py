@@ -1,5 +1,6 @@
 """Writes any number of samples to a folder: shared among ranks, in bounded memory, and resumable."""
 
+import json
 import logging
 import shutil
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from filelock import FileLock, Timeout
 from cafm.contracts.data import Condition
 from cafm.errors import UsageError, require
 from cafm.evaluation.cache import digest
-from cafm.files import replacing
+from cafm.files import replacing, write_text
 from cafm.model import Model
 from cafm.parallel.world import World
 from cafm.pictures import grid, is_image
@@ -20,6 +21,7 @@ from cafm.sampling.share import Share, progress
 from cafm.sampling.stores import ArchiveStore, ImageStore, Store
 
 LOCK = ".lock"
+PROMPTS = "prompts.jsonl"
 GRID_SAMPLES = 100  # shown of a larger job
 MAX_GRID_SAMPLES = 4096
 
@@ -59,7 +61,7 @@ def write_samples(
         missing = world.on_first(lambda: _claim(folder, record, store, lock))
         if missing is not None:
             world.together(lambda: _draw(model, conditions, missing, store, batch or model.batch, images))
-            world.on_first(lambda: _finish(folder, record, store, images))
+            world.on_first(lambda: _finish(folder, record, store, images, conditions))
     finally:
         lock.release()
     return store.result
@@ -124,13 +126,18 @@ def _draw(
             bar.update(min(len(span) * share.ranks, len(conditions) - bar.n))
 
 
-def _finish(folder: Path, record: Record, store: Store, images: bool) -> None:
+def _finish(
+    folder: Path, record: Record, store: Store, images: bool, conditions: Sequence[Condition]
+) -> None:
     lacking = store.missing()
     require(not lacking, f"{folder} lacks {len(lacking)} samples. All ranks must write to one shared folder.")
     if images:
         shown, columns = _layout(record)
         with replacing(folder / GRID) as partial:
             grid(store.read(shown), columns).save(partial)
+    if record.labels is None and all(isinstance(condition, str) for condition in conditions):
+        lines = (json.dumps({"index": i, "prompt": text}) for i, text in enumerate(conditions))
+        write_text(folder / PROMPTS, "".join(f"{line}\n" for line in lines))
     store.finish()
     replace(record, finished=True).write(folder)
     shutil.rmtree(folder / ArchiveStore.PARTS, ignore_errors=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from cafm.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.errors import require
 from cafm.network import StagedNetwork
-from cafm.registry import spec_of
+from cafm.registry import find, spec_of
 from cafm.training.settings import Data, Run
 from cafm.weights.files import Stored
 from cafm.weights.tensors import CPU
@@ -35,6 +35,11 @@ def check_combination(experiment: "Experiment") -> None:
         not experiment.execution.recompute
         or any(isinstance(n, StagedNetwork) for _, n in experiment.networks),
         "Execution.recompute works on a network's stages, and this network lists none.",
+    )
+    require(
+        not experiment.data.info.buckets
+        or all(getattr(n, "any_size", False) for _, n in experiment.networks),
+        "DATA has images of several aspect ratios, but the network takes one size. Pack without --buckets.",
     )
     _check_times(run)
 
@@ -73,8 +78,9 @@ def check_start(start: Stored, description: dict[str, Any], network: str, run: R
         f"Add --set Run.network=@{description['component']}.",
     )
     shape = tuple(start.card["shape"] if start.card else description["arguments"]["shape"])
+    compared = slice(1 if getattr(find(network).cls, "any_size", False) else None)
     require(
-        shape == data.shape,
+        shape[compared] == data.shape[compared],
         f"{start.path} is a model of samples shaped {shape}, but DATA and the codec give {data.shape}. "
         "Set Shards.size or Data.codec to match, or start from other weights.",
     )

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from cafm.contracts.data import Codec, Conditioner, Source
-from cafm.data.codecs import check_codec
+from cafm.data.codecs import check_codec, check_conditioner
 from cafm.errors import require
 from cafm.registry import settings, supply
 
@@ -33,12 +33,15 @@ class Data:
         self.conditioner: Conditioner = supply(
             conditioner, classes=self.info.classes, class_names=self.info.class_names
         )
+        check_conditioner(self.info, self.conditioner)
 
     def prepare(self, fields: TensorDict, device: torch.device) -> tuple[Tensor, TensorDict]:
         """Samples in the flow's space, and their condition after dropout."""
+        x = self.encode(fields, device)
+        return x, self.conditioner(fields, torch.rand(len(x), device=device) < self.dropout)
+
+    def encode(self, fields: TensorDict, device: torch.device) -> Tensor:
         x = fields["x"].to(device, non_blocking=True)
         if not self.info.codec and hasattr(self.codec, "compress_and_encode"):
-            x = self.codec.compress_and_encode(x)
-        else:
-            x = self.codec.encode(x if self.info.codec else self.codec.compress(x))
-        return x, self.conditioner(fields, torch.rand(len(x), device=device) < self.dropout)
+            return self.codec.compress_and_encode(x)
+        return self.codec.encode(x if self.info.codec else self.codec.compress(x))

@@ -17,7 +17,7 @@ from cafm.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.errors import UsageError, require
 from cafm.generator import Generator
 from cafm.randomness import seeded
-from cafm.registry import component_of, supply
+from cafm.registry import component_of, components, supply
 from cafm.training.compatibility import check_combination, check_start
 from cafm.training.settings import Data, Execution, Optimizer, Run
 from cafm.weights.files import Stored, read_weights
@@ -102,12 +102,13 @@ def assemble(config: Config, resumed: Config | None = None, strict: bool = True)
         "These gin files describe no run. Begin with a complete one, such as gin/small/fm.gin.",
     )
     with config.applied():
+        start = _read_start(config, resumed)
         data: Data = gin.get_configurable("Data")()
         if data.info.count and Key("", "epoch", "steps") not in config.bindings:
             gin.bind_parameter("epoch.steps", data.info.count / data.batch)
         run: Run = gin.get_configurable("Run")()
         execution: Execution = gin.get_configurable("Execution")()
-        start = _inherit_architecture(config, run, data, resumed)
+        _inherit_architecture(config, run, data, start, resumed)
         builder = Builder(run, data.shape, data.conditioner.classes)
         models = run.objective.models(builder)
         optimizers = {player: gin.get_configurable(f"{player}/Optimizer")() for player in models}
@@ -121,17 +122,44 @@ def assemble(config: Config, resumed: Config | None = None, strict: bool = True)
     return experiment
 
 
-def _inherit_architecture(config: Config, run: Run, data: Data, resumed: Config | None) -> Stored | None:
+def _read_start(config: Config, resumed: Config | None) -> Stored | None:
+    """Read INIT, and take from it those settings of its codec and conditioner that they call `inherited`.
+
+    They name the autoencoder and the text encoder, whose folders may move, so the user's own values win.
+    """
+    binding = config.bindings.get(Key("", "Run", "init"))
+    init = config.resolve(binding) if binding else None
+    if not isinstance(init, str):
+        return None
+    start = None if resumed else read_weights(init)
+    parts = [start.card[part] for part in ("codec", "conditioner")] if start and start.card else []
+    offered = {Key("", p["component"], name): value for p in parts for name, value in p["arguments"].items()}
+    if resumed:
+        offered = {
+            key: resumed.resolve(binding) for key, binding in resumed.bindings.items() if not key.scope
+        }
+    for key, value in offered.items():
+        component, own = components().get(key.name), config.bindings.get(key)
+        if (
+            component
+            and key.parameter in getattr(component.cls, "inherited", ())
+            and (not own or own.included)
+        ):
+            config.adopt(key.name, {key.parameter: value}, GENERATOR, init)
+    return start
+
+
+def _inherit_architecture(
+    config: Config, run: Run, data: Data, start: Stored | None, resumed: Config | None
+) -> None:
     """Take the network's size and settings from INIT."""
     if run.init is None:
-        return None
+        return
     name = component_of(run.network).name
     if resumed:
         saved = {k.parameter: resumed.resolve(b) for k, b in resumed.bindings.items() if k[:2] == ("", name)}
         config.adopt(name, saved, GENERATOR, "this run's folder")
-        return None
-    start = read_weights(run.init)
-    if description := generator_description(start):
+    elif start and (description := generator_description(start)):
         check_start(start, description, name, run, data)
         arguments = description["arguments"].items()
         plain = {
@@ -140,4 +168,3 @@ def _inherit_architecture(config: Config, run: Run, data: Data, resumed: Config 
             if key not in SUPPLIED["network"] and not isinstance(value, dict)
         }
         config.adopt(name, plain, GENERATOR, str(start.path))
-    return start

@@ -58,7 +58,7 @@ def preview_count(data: Data, device: torch.device) -> int:
 
 def real_picture(data: Data, count: int) -> Image.Image:
     """Real images arranged like a preview, class for class where there are few classes."""
-    few_classes = 0 < data.conditioner.classes <= count
+    few_classes = data.info.classes and 0 < data.conditioner.classes <= count
     fields = _first_samples(data, SEARCHED if few_classes and count >= 100 else count)
     unused = list(range(len(fields)))
     labels = fields["label"].tolist() if few_classes else [None] * len(fields)
@@ -76,4 +76,4 @@ def _first_samples(data: Data, count: int) -> TensorDict:
 
 def _decoded(data: Data, fields: TensorDict) -> Tensor:
     with seeded(CPU, "real"):
-        return data.codec.decode(data.prepare(fields, CPU)[0])
+        return data.codec.decode(data.encode(fields, CPU))

@@ -14,7 +14,7 @@ from cafm.errors import UsageError, require
 from cafm.files import replacing
 from cafm.model import Model
 from cafm.registry import spec_of
-from cafm.weights import public
+from cafm.weights import pipelines, public
 
 FORMAT = 1
 MODEL_FILE = "model.safetensors"
@@ -30,7 +30,7 @@ class Stored:
     path: Path
     tensors: dict[str, Tensor]
     network: dict[str, Any] | None  # as `Spec.to_json`; None for the bare state dict of an unknown network
-    card: Card | None = None  # only cafm's own files have one
+    card: Card | None = None  # cafm's own files have one, and a pipeline's configuration gives one
 
 
 def card_of(model: Model) -> Card:
@@ -44,19 +44,29 @@ def card_of(model: Model) -> Card:
 
 
 def write_model(path: Path, tensors: Mapping[str, Tensor], card: Card) -> None:
+    write_tensors(path, tensors, {"cafm": json.dumps(card)})
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode
         try:
-            save_file(dict(tensors), partial, metadata={"cafm": json.dumps(card)})
+            save_file(dict(tensors), partial, metadata=metadata)
         except SafetensorError as error:
             raise UsageError(f"{path} cannot be written: {error}") from error
         partial.chmod(mode)  # safetensors leaves a file that only its owner can read
 
 
 def read_weights(location: str | Path) -> Stored:
-    """From a run's folder, a model file or a public checkpoint."""
+    """From a run's folder, a model file, a public checkpoint, or a Z-Image folder or Hub name."""
     path = Path(location).expanduser()
+    if pipelines.is_pipeline(location):
+        described = {"format": FORMAT, **pipelines.describe(location)}
+        shards = (_read_safetensors(file)[0] for file in pipelines.weight_files(location))
+        return Stored(
+            path, {n: t for shard in shards for n, t in shard.items()}, described["network"], described
+        )
     require(path.exists(), f"{path} does not exist. Give a run's folder or a checkpoint file.")
     if path.is_dir():
         runs = ", ".join(str(model.parent) for model in sorted(path.glob(f"*/{MODEL_FILE}")))

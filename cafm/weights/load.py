@@ -16,7 +16,7 @@ from cafm.weights.tensors import allocate, assign, construct, require_match, ten
 
 
 def load(path: str | Path, device: torch.device | str = "cpu", **network_arguments: Any) -> Model:
-    """A model from a run's folder, a model file, or a public SiT or JiT checkpoint.
+    """A model from a run's folder, a model file, a public SiT or JiT checkpoint, or a Z-Image folder or Hub name.
 
     `network_arguments` give what a public checkpoint's shapes cannot tell for a size of one's own:
     `heads` for SiT, `context_start` for JiT.

@@ -65,7 +65,7 @@ def test_a_workers_error_stays_a_short_message(folder, monkeypatch):
 def test_the_index_is_cached_outside_the_folder_and_follows_changes(folder, monkeypatch):
     assert shards(folder).info.count == 30 and len(list(folder.iterdir())) == 3
     with monkeypatch.context() as patch:
-        patch.delattr(index, "scan")
+        patch.delattr(index, "open_shard")  # which any scan needs
         assert shards(folder).info.count == 30
     write_shards(folder, [8, 20, 3])
     assert shards(folder).info.count == 31

@@ -2,18 +2,19 @@
 
 import signal
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from io import BytesIO
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from cafm.data import images
+from cafm.data.buckets import Size, nearest
 from cafm.data.images import Unreadable
 from cafm.data.packing.items import Item
 from cafm.data.tars import MAX_MEMBER_BYTES
@@ -26,7 +27,13 @@ SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "jpg": {"format": "JPEG", "quality": 95, "subsampling": 0},
 }
 
-Converted = bytes | np.ndarray | Unreadable
+
+class Packed(NamedTuple):
+    payload: bytes | np.ndarray
+    size: Size | None = None  # of its bucket
+
+
+Converted = Packed | Unreadable
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Converter:
     decode: Callable[[bytes], Image.Image | np.ndarray]
     shape: tuple[int, ...]
     format: str  # of SAVE_OPTIONS, or "npy" for an array
+    buckets: Sequence[Size] = ()
 
     def __call__(self, items: list[Item]) -> list[tuple[Item, Converted]]:
         results: list[tuple[Item, Converted]] = []
@@ -44,19 +52,20 @@ class Converter:
                 results.append((item, Unreadable(str(error))))  # without the traceback's hold on the image
         return results
 
-    def _convert(self, item: Item) -> bytes | np.ndarray:
+    def _convert(self, item: Item) -> Packed:
         x = self.decode(_read(item))
         if isinstance(x, np.ndarray):
             if x.shape != self.shape or len(self.shape) != 1:
                 raise Unreadable(f"it is a {x.dtype} array of shape {x.shape}, not an image")
-            return x
-        channels, size, _ = self.shape
-        pixels = images.to_array(images.center_crop(x, size), channels)
+            return Packed(x)
+        channels, side, _ = self.shape
+        size = self.buckets[int(nearest(self.buckets, x.height, x.width))] if self.buckets else None
+        pixels = images.to_array(images.fit(x, *size or (side, side), bucketed=bool(size)), channels)
         if self.format == "npy":
-            return pixels
+            return Packed(pixels, size)
         file = BytesIO()
         images.from_array(pixels).save(file, **SAVE_OPTIONS[self.format])  # from pixels, so without metadata
-        return file.getvalue()
+        return Packed(file.getvalue(), size)
 
 
 def convert_all(

@@ -13,18 +13,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from cafm.contracts.data import Codec
+from cafm.contracts.data import Codec, Conditioner
+from cafm.data.buckets import bucket_sizes
 from cafm.data.codecs import signature_of
 from cafm.data.images import MAX_PIXELS, Unreadable
 from cafm.data.locate import locate
 from cafm.data.manifest import NAME, UNFINISHED, Manifest, Shard
 from cafm.data.packing.classes import number_classes
-from cafm.data.packing.convert import CHUNK, Converted, Converter, convert_all
+from cafm.data.packing.convert import Converted, Converter, convert_all
+from cafm.data.packing.encode import caption_bytes, encoded
 from cafm.data.packing.items import Collection, Item, Plan
 from cafm.data.packing.sources import open_source
 from cafm.data.samples import array_bytes
@@ -54,6 +54,8 @@ class Options:
     shard_size: int | None = None
     seed: int = 0
     workers: int | None = None
+    buckets: bool = False
+    conditioner: Conditioner | None = None
 
 
 def pack(source: str, out: Path, options: Options) -> Manifest:
@@ -78,19 +80,26 @@ class Packer:
             not names or plan.labels[None] <= plan.labels.total() / 2,
             f"Most images ({plan.labels[None]}) have no class. To pack without labels: --classes none",
         )
+        require(
+            plan.captioned or not options.conditioner, "--encode-captions needs captions, and found none."
+        )
+        buckets = bucket_sizes(shape[-1]) if options.buckets else []
         self.converter = Converter(
-            collection.decode, shape, "npy" if options.codec or len(shape) == 1 else options.format
+            collection.decode, shape, "npy" if options.codec or len(shape) == 1 else options.format, buckets
         )
         self.per_shard = options.shard_size or max(1, min(SHARD_SAMPLES, SHARD_BYTES // math.prod(shape)))
         preprocessing = {
-            "crop": "ADM centre crop" if len(shape) == 3 else None,
+            "crop": "nearest bucket" if buckets else "ADM centre crop" if len(shape) == 3 else None,
             "format": self.converter.format,
             "seed": options.seed,
             "shard_size": self.per_shard,
             "source_checksum": f"{plan.checksum:032x}",
+            **({} if getattr(options.codec, "flip", True) else {"mirrored": False}),
         }
         codec = signature_of(options.codec) if options.codec else None
         self.manifest = Manifest(shape, names, [], plan.captioned > 0, preprocessing, codec)
+        self.manifest.buckets = [list(size) for size in buckets]
+        self.manifest.conditioner = signature_of(options.conditioner) if options.conditioner else None
 
     def run(self) -> Manifest:
         if earlier := self._earlier(self.out / NAME):
@@ -145,36 +154,37 @@ class Packer:
         labels: Counter[int] = Counter()
         left_out = []
         with partial.open("wb") as file:
-            for key, (item, x) in zip(keys, self._compressed(islice(converted, len(keys))), strict=True):
+            results = encoded(islice(converted, len(keys)), self.options.codec, self.options.conditioner)
+            for key, (item, x, features) in zip(keys, results, strict=True):
                 bar.update()
                 if isinstance(x, Unreadable):
                     left_out.append(f"{item.name}: {x}")
                     continue
-                members = {self.converter.format: x if isinstance(x, bytes) else array_bytes(x)}
+                payload, size = x
+                members = {
+                    self.converter.format: payload if isinstance(payload, bytes) else array_bytes(payload)
+                }
+                if size:
+                    members["json"] = json.dumps({"height": size[0], "width": size[1]}).encode()
+                if features:
+                    members["features"] = features
                 if self.numbers:
                     labels[label := self.numbers[item.label or ""]] += 1
                     members["cls"] = b"%d" % label
                 if self.manifest.captions:
-                    members["txt"] = (item.text or "").encode(errors="replace")
+                    members["txt"] = caption_bytes(item)
                 write_record(file, f"{key:09}", members)
             file.write(END)
         flush_to_disk(partial)
         self.manifest.write(self.work / NAME)
-        size = partial.replace(self._shard(number)).stat().st_size
-        receipt = {"count": len(keys) - len(left_out), "bytes": size, "labels": labels, "left_out": left_out}
+        length = partial.replace(self._shard(number)).stat().st_size
+        receipt = {
+            "count": len(keys) - len(left_out),
+            "bytes": length,
+            "labels": labels,
+            "left_out": left_out,
+        }
         write_text(self.work / f"{number}.json", json.dumps(receipt))
-
-    def _compressed(self, results: Iterator[tuple[Item, Converted]]) -> Iterator[tuple[Item, Converted]]:
-        codec, device = (
-            self.options.codec,
-            "cuda" if self.options.codec and torch.cuda.is_available() else "cpu",
-        )
-        while batch := list(islice(results, CHUNK if device == "cuda" else 4)):
-            pixels = [x for _, x in batch if isinstance(x, np.ndarray)]
-            if codec and pixels:
-                latents = iter(codec.compress(torch.from_numpy(np.stack(pixels)).to(device)).cpu().numpy())
-                batch = [(item, next(latents) if isinstance(x, np.ndarray) else x) for item, x in batch]
-            yield from batch
 
     def _finish(self, shards: Iterable[int]) -> Manifest:
         manifest = replace(self.manifest, class_counts=[0] * len(self.manifest.class_names), shards=[])
@@ -205,7 +215,7 @@ def _shape(collection: Collection, options: Options, source: str) -> tuple[int, 
     own = collection.shape
     if own and len(own) == 1:
         require(
-            not (options.size or options.codec),
+            not (options.size or options.codec or options.buckets),
             f"{source} holds vectors, which have no --size. Images need (N, H, W) or (N, H, W, C).",
         )
         return own

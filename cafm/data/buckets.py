@@ -1,0 +1,69 @@
+"""Aspect-ratio buckets of one area. Each global batch comes from one bucket, so every rank sees one shape."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from cafm.data.order import Order
+from cafm.errors import require
+from cafm.randomness import derive_seed
+
+Size = tuple[int, int]  # height and width in pixels
+
+RATIOS = (4 / 3, 3 / 2, 16 / 9, 2)  # and their inverses, and the square
+MULTIPLE = 16  # of every side: Z-Image's VAE stride times its patch
+
+log = logging.getLogger(__name__)
+
+
+def bucket_sizes(side: int) -> list[Size]:
+    """The square first. Each is as large as side² pixels allow."""
+    require(side % MULTIPLE == 0, f"Buckets need a size that is a multiple of {MULTIPLE}, unlike {side}.")
+    units = side // MULTIPLE
+    shorts = (round(units / math.sqrt(ratio)) for ratio in RATIOS)
+    wide = [(short * MULTIPLE, units**2 // short * MULTIPLE) for short in shorts]
+    return list(dict.fromkeys([(side, side), *wide, *((width, height) for height, width in wide)]))
+
+
+def nearest(sizes: Sequence[Size], heights: np.ndarray | int, widths: np.ndarray | int) -> np.ndarray:
+    """For each image, the number of the bucket that crops the least."""
+    slopes = np.log([height / width for height, width in sizes])
+    order = slopes.argsort()
+    borders = (slopes[order][1:] + slopes[order][:-1]) / 2
+    return order[borders.searchsorted(np.log(np.divide(heights, widths)))]
+
+
+class BucketOrder:
+    """Which bucket each step draws from, and which samples. Any step can be computed directly.
+
+    A bucket of n samples has its k-th batch at the time (k + u) / n, for a random u in [0, 1), and steps
+    follow these times. So all samples come equally often, and no pattern can lock on to the players' turns.
+    """
+
+    def __init__(self, buckets: np.ndarray, shard_counts: np.ndarray, seed: int, batch: int) -> None:
+        self.seed, self.batch, self.total = seed, batch, len(buckets)
+        self.members = {b: np.flatnonzero(buckets == b) for b in np.unique(buckets).tolist()}
+        ends = shard_counts.cumsum()
+        self.orders = {
+            b: Order(np.diff(members.searchsorted(ends), prepend=0), derive_seed(seed, "bucket", b))
+            for b, members in self.members.items()
+        }
+        if few := sum(len(members) for members in self.members.values() if len(members) < batch):
+            log.warning(
+                f"{few:,} of {self.total:,} samples lie in buckets smaller than a batch of {batch:,}. "
+                "They are drawn no more often than others, but their batches hold repeats."
+            )
+
+    def take(self, step: int, share: range) -> tuple[int, np.ndarray]:
+        """The step's bucket, and the numbers of the samples at these positions of its batch."""
+        margin, earlier, near = len(self.members) + 1, 0, []
+        for bucket, members in self.members.items():
+            n = len(members)
+            turns = range(max(0, (step - margin) * n // self.total), (step + margin) * n // self.total + 1)
+            earlier += turns.start
+            near += [((k + derive_seed(self.seed, "turn", bucket, k) / 2**63) / n, bucket, k) for k in turns]
+        _, bucket, turn = sorted(near)[step - earlier]
+        places = self.orders[bucket].take(turn * self.batch + share.start, len(share))
+        return bucket, self.members[bucket][places]

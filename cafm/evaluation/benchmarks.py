@@ -1,0 +1,79 @@
+"""Reads what the scorers of GenEval and DPG-Bench write, as rows of the paper's Tables 5 and 6."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from cafm.errors import require
+from cafm.sampling.prompts import PER_PROMPT, read_json_lines, read_text
+from cafm.sampling.record import Record
+
+GENEVAL = {
+    "single_object": "Single Obj.",
+    "two_object": "Two Obj.",
+    "color_attr": "Color Attr.",
+    "position": "Position",
+    "counting": "Counting",
+    "colors": "Colors",
+}
+DPG = ("global", "entity", "attribute", "relation", "other")
+RESULTS = ("geneval.jsonl", "dpg.txt", "dpg/dpg-bench_*_results.txt")  # the last is the scorer's default
+
+
+class Row(NamedTuple):
+    benchmark: str
+    cells: dict[str, str]
+
+
+def rows_in(path: Path) -> list[Row]:
+    """From a scorer's file, or from a folder of `cafm sample` that holds some."""
+    require(path.exists(), f"{path} does not exist.")
+    files = [file for pattern in RESULTS for file in sorted(path.glob(pattern))] if path.is_dir() else [path]
+    require(files, f"{path} holds none of {', '.join(RESULTS)}. Run the scorer, or name its file.")
+    return [_row(file) for file in files]
+
+
+def _row(file: Path) -> Row:
+    benchmark, read = ("GenEval", _geneval) if file.suffix == ".jsonl" else ("DPG-Bench", _dpg)
+    images, scores = read(file)
+    folder = file.absolute().parent
+    folder = folder.parent if folder.name == "dpg" and not Record.read(folder) else folder
+    record = Record.read(folder)
+    if record:  # both scorers pass over missing images, and DPG's also over failures
+        require(
+            images == record.count,
+            f"{file} scores {images:,} images, but {folder} has {record.count:,}. Run the scorer again.",
+        )
+    guidance = record.protocol["guidance"] if record else None
+    head = {
+        "Method": folder.name if record else str(file),
+        "CFG": "?" if guidance is None else "No" if guidance == 1 else f"{guidance:g}",
+    }
+    return Row(benchmark, head | scores | {"Images": str(images)})
+
+
+def _geneval(file: Path) -> tuple[int, dict[str, str]]:
+    rows = read_json_lines(file, {"tag": str, "correct": bool, "prompt": str})
+    verdicts = defaultdict(list)
+    for row in rows:
+        verdicts[row["tag"]].append(row["correct"])
+    missing = [tag for tag in GENEVAL if tag not in verdicts]
+    require(not missing, f"{file} has no images of {', '.join(missing)}, so there is no overall score.")
+    scores = {title: fmean(verdicts[tag]) for tag, title in GENEVAL.items()}
+    scores["Overall"] = fmean(scores.values())  # over tasks, not images
+    expanded = not all(row["prompt"].startswith("a photo of ") for row in rows)
+    return len(rows), {"PE": "Yes" if expanded else "No", **{name: f"{x:.2f}" for name, x in scores.items()}}
+
+
+def _dpg(file: Path) -> tuple[int, dict[str, str]]:
+    """A line for each prompt with its tiles' scores and their mean, then a summary."""
+    lines, _, summary = read_text(file).partition("L1 category scores:")
+    found = dict(re.findall(r"^\s*(\w+|DPG-Bench score): (\d+(?:\.\d+)?)$", summary, re.MULTILINE))
+    titles = {name: name.title() for name in DPG} | {"DPG-Bench score": "Overall"}
+    missing = [name for name in titles if name not in found]
+    require(not missing, f"{file} lacks {', '.join(missing)}. Give the results of a finished DPG-Bench run.")
+    tiles = [scores.count(",") - 1 for scores in re.findall(r"\.png((?:, [\d.e-]+)+)$", lines, re.MULTILINE)]
+    require(set(tiles) == {PER_PROMPT}, f"{file} does not score four tiles a prompt. Use --pic-num 4.")
+    return sum(tiles), {title: f"{float(found[name]):.2f}" for name, title in titles.items()}

@@ -1,0 +1,244 @@
+"""Conditioners on text. Each gives "text" (B, L, width), zero beyond a prompt's end, and its "mask" (B, L)."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NonTensorStack, TensorDict
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+import cafm
+from cafm.contracts.data import Condition
+from cafm.errors import UsageError, import_extra, require
+from cafm.randomness import derive_seed
+
+PREVIEWS = (
+    "A photograph of a red fox asleep in fresh snow.",
+    "An old fisherman mending a net in a harbour at dawn.",
+    "Three green apples and a blue cup on a wooden table.",
+    "A busy street market at night, after rain.",
+)
+
+
+class _Text:
+    """Subclasses give `encode(prompts, device)`: for each prompt, its features (tokens, width)."""
+
+    def __init__(
+        self, width: int, length: int, rounding: int, previews: Sequence[str], class_prompts: Sequence[str]
+    ) -> None:
+        name = type(self).__name__
+        require(min(width, length, rounding) >= 1, f"{name}'s width, length and rounding must be at least 1.")
+        require(previews, f"{name}.previews needs at least one prompt.")
+        self.width, self.length, self.rounding = width, length, rounding
+        self.previews, self.class_prompts = list(previews), list(class_prompts)
+        self.classes = len(class_prompts)
+
+    def encode(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
+        raise NotImplementedError
+
+    def __call__(self, fields: TensorDict, drop: Tensor) -> TensorDict:
+        require(
+            "text" in fields,
+            f"{type(self).__name__} needs captions. Pack the data with them, and set Shards.captions=True.",
+        )
+        features = self._features(fields, drop.tolist(), drop.device)
+        lengths = [len(tokens) for tokens in features]
+        longest = min(max(lengths) + -max(lengths) % self.rounding, self.length)
+        text = functional.pad(pad_sequence(features, batch_first=True), (0, 0, 0, longest - max(lengths)))
+        mask = torch.arange(longest) < torch.tensor(lengths)[:, None]
+        return TensorDict(text=text, mask=mask, batch_size=[len(drop)]).to(drop.device)
+
+    def _features(self, fields: TensorDict, dropped: list[bool], device: torch.device) -> list[Tensor]:
+        prompts = ["" if gone else text for text, gone in zip(fields["text"], dropped, strict=True)]
+        distinct = list(dict.fromkeys(prompts))
+        encoded = dict(zip(distinct, self.encode(distinct, device), strict=True))
+        return [encoded[prompt] for prompt in prompts]
+
+    def parse(self, conditions: Sequence[Condition]) -> TensorDict:
+        prompts = [self._prompt(condition) for condition in conditions]
+        fields = TensorDict(text=NonTensorStack(*prompts), batch_size=[len(prompts)])
+        if set(prompts) <= set(self.class_prompts):
+            fields["label"] = torch.tensor([self.class_prompts.index(prompt) for prompt in prompts])
+        return fields
+
+    def _prompt(self, condition: Condition) -> str:
+        if isinstance(condition, int):
+            require(0 <= condition < self.classes, f"This model has no class {condition}. Give a prompt.")
+            return self.class_prompts[condition]
+        return condition or ""
+
+    def examples(self, count: int) -> list[Condition]:
+        shown: Sequence[Condition] = range(self.classes) or self.previews
+        return [shown[i % len(shown)] for i in range(count)]
+
+    def placeholder(self, count: int) -> TensorDict:
+        """The longest captions, for an estimate of memory."""
+        text = torch.zeros(()).expand(count, self.length, self.width)
+        return TensorDict(
+            text=text, mask=torch.ones(count, self.length, dtype=torch.bool), batch_size=[count]
+        )
+
+
+@cafm.register("conditioner")
+class Prompts(_Text):
+    """Z-Image's: a language model's last hidden state but one, for the prompt as a user's chat message.
+
+    model: a folder or a name on the Hugging Face Hub. Its weights load on first use.
+    subfolders: those of the encoder and the tokenizer; ('', '') for a plain language model.
+    length: longer prompts are cut to this many tokens.
+    rounding: batches are padded to a multiple of this, since each new length is compiled anew.
+    previews: the prompts that previews show.
+    class_prompts: one for each class of a reference, in place of `previews`, so that accuracy can be scored.
+    """
+
+    inherited = ("model", "subfolders", "width", "length")
+
+    def __init__(
+        self,
+        model: str = "Tongyi-MAI/Z-Image",
+        subfolders: tuple[str, str] = ("text_encoder", "tokenizer"),
+        width: int = 2560,
+        length: int = 512,
+        rounding: int = 128,
+        previews: Sequence[str] = PREVIEWS,
+        class_prompts: Sequence[str] = (),
+    ) -> None:
+        super().__init__(width, length, rounding, previews, class_prompts)
+        self.model, self.subfolders = model, subfolders
+        self._network: Any = None
+        self._kept: dict[str, Tensor] = {}
+
+    def encode(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
+        if all(prompt in self._kept for prompt in prompts):
+            return [self._kept[prompt].to(device) for prompt in prompts]
+        chats = [
+            self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=True,
+            )
+            for prompt in prompts
+        ]
+        # The model is causal, so padding on the right changes nothing, however long it is.
+        tokens = self._tokenizer(
+            chats,
+            padding=True,
+            padding_side="right",
+            truncation=True,
+            max_length=self.length,
+            return_tensors="pt",
+        )
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            states = self._encoder(device)(
+                input_ids=tokens.input_ids.to(device),
+                attention_mask=tokens.attention_mask.to(device),
+                output_hidden_states=True,
+                use_cache=False,
+            ).hidden_states[-2]
+        require(
+            states.shape[-1] == self.width,
+            f"The text encoder {self.model} has the width {states.shape[-1]}, not {self.width}. "
+            "Set Prompts.width, or use the encoder that the network was trained with.",
+        )
+        return [
+            row[:length] for row, length in zip(states, tokens.attention_mask.sum(1).tolist(), strict=True)
+        ]
+
+    def signature(self) -> dict[str, Any]:
+        """A folder is known by samples of its files, so that it may move but not change."""
+        model = self.model
+        if (folder := Path(model).expanduser()).is_dir():
+            digest = hashlib.sha256()
+            weights, tokenizer = (folder / name for name in self.subfolders)
+            for path in [*sorted(weights.glob("*.safetensors")), *tokenizer.glob("tokenizer.json")]:
+                with path.open("rb") as file:  # all 8 GB would delay every start
+                    for part in range(64):
+                        file.seek(path.stat().st_size * part // 64)
+                        digest.update(file.read(1 << 16))
+            model = f"sha256:{digest.hexdigest()[:16]}"
+        return {"model": model, "length": self.length}
+
+    def _features(self, fields: TensorDict, dropped: list[bool], device: torch.device) -> list[Tensor]:
+        if "features" not in fields:
+            return super()._features(fields, dropped, device)
+        if not self._kept:  # all that a run on stored features needs, so the encoder can go
+            prompts = ["", *(self.class_prompts or self.previews)]
+            self._kept = dict(zip(prompts, self.encode(prompts, device), strict=True))
+            self._network = None
+        empty = self._kept[""].to(device)
+        stored = zip(fields["features"].to(empty), fields["tokens"].tolist(), dropped, strict=True)
+        return [empty if gone else features[:tokens] for features, tokens, gone in stored]
+
+    def _encoder(self, device: torch.device) -> Any:
+        if self._network is None or self._network.device != device:
+            dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+            options = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}
+            # Building the layers may draw random numbers, which must not disturb the step that needs them.
+            with torch.random.fork_rng([]), torch.inference_mode(False):
+                network, report = self._fetch("AutoModel", self.subfolders[0], **options)
+            require(
+                not report["missing_keys"], f"The text encoder in {self.model} lacks some of its weights."
+            )
+            self._network = network.to(device).eval().requires_grad_(False)
+        return self._network
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        tokenizer = self._fetch("AutoTokenizer", self.subfolders[1])
+        require(tokenizer.chat_template, f"The tokenizer in {self.model} has no chat template.")
+        return tokenizer
+
+    def _fetch(self, loader: str, subfolder: str, **options: Any) -> Any:
+        transformers = import_extra("transformers", "text")
+        transformers.logging.disable_progress_bar()  # one on every rank, across the run's own
+        folder = Path(self.model).expanduser()
+        place = (str(folder / subfolder), "") if folder.is_dir() else (self.model, subfolder)
+        try:
+            return getattr(transformers, loader).from_pretrained(
+                place[0], subfolder=place[1], trust_remote_code=False, **options
+            )
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"The text encoder {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\n"
+                "Give a Z-Image folder or a name on the Hugging Face Hub, as Prompts.model or with --pipeline."
+            ) from error
+
+
+@cafm.register("conditioner")
+class Words(_Text):
+    """A fixed random vector for each word, which needs no weights. For small vocabularies.
+
+    The other parameters are those of `Prompts`.
+    """
+
+    inherited = ("width", "length")
+
+    def __init__(
+        self,
+        width: int = 32,
+        length: int = 32,
+        rounding: int = 4,
+        previews: Sequence[str] = PREVIEWS,
+        class_prompts: Sequence[str] = (),
+    ) -> None:
+        super().__init__(width, length, rounding, previews, class_prompts)
+
+    def encode(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
+        # An opening token keeps the empty prompt from being an empty sequence.
+        words = (["", *re.findall(r"\w+", prompt.casefold())][: self.length] for prompt in prompts)
+        return [torch.stack([_vector(word, self.width) for word in prompt]) for prompt in words]
+
+
+@lru_cache(1 << 16)
+def _vector(word: str, width: int) -> Tensor:
+    # NumPy keeps RandomState's numbers the same in every release, and stored models rely on them.
+    values = np.random.RandomState(derive_seed("word", word) % 2**32).standard_normal(width)
+    return torch.from_numpy(values).float()
