@@ -51,6 +51,7 @@ def is_study(config: Config) -> bool:
 class Plan:
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.scopes: set[str] = set()
         self.study: Study = self._build("Study", "")
         # Shortening Study.runs on the command line leaves the other runs' bindings behind.
         earlier = [config.resolve(old) for old, _ in config.replaced if old.key == Key("", "Study", "runs")]
@@ -93,7 +94,7 @@ class Plan:
         matching = [
             b for key, b in self.config.bindings.items() if key.name == component and key.scope in ("", scope)
         ]
-        return {binding.key.parameter: binding for binding in sorted(matching, key=_precedence)}
+        return {binding.key.parameter: binding for binding in sorted(matching, key=self._precedence)}
 
     def _build(self, component: str, scope: str) -> Any:
         bindings = self._own_bindings(component, scope)
@@ -105,59 +106,44 @@ class Plan:
     def _jobs(self, name: str) -> Iterator[Job]:
         trial: Trial = self._build("Trial", name)
         bindings = self._own_bindings("Trial", name)
-        if (
-            trial.pretraining
-            and INIT in self.config.bindings
-            and self.config.resolve(self.config.bindings[INIT])
-        ):
+        init = self.config.bindings.get(INIT)
+        if trial.pretraining and init and self.config.resolve(init):
             self._replaced_by_init.add(name)
             return
-        base = self._base_config(name, trial, bindings)
+        base = self._base_config(name, trial, bindings["file"])
+        if trial.scale:
+            base.update(_scaled(base, text, by, bindings["scale"].origin) for text, by in trial.scale.items())
         seeds: Any = trial.seeds or self.study.seeds or [None]
-        grid = trial.grid or {}
-        keys = [read_key(text, bindings["grid"].origin) for text in grid]
+        grid, origin = trial.grid or {}, bindings["grid"].origin if trial.grid else ""
+        keys = [read_key(text, origin) for text in grid]
         for key in (*keys, *[SEED] * (seeds != [None])):
             given = base.bindings.get(key)
             require(not (given and given.from_command_line), f"{name} varies {key}, so --set cannot fix it.")
         for values, seed in product(product(*grid.values()), seeds):
+            point = dict(zip(keys, values, strict=True))
             config = base.copy()
-            config.update(
-                Binding(k, v, f"{bindings['grid'].origin} ({k})") for k, v in zip(keys, values, strict=True)
-            )
+            config.update(Binding(key, value, f"{origin} ({key})") for key, value in point.items())
             if seed is not None:
                 config.update([Binding(SEED, seed, "Study.seeds")])
-            group = "-".join(
-                [name, *(_label(key, keys, value) for key, value in zip(keys, values, strict=True))]
-            )
+            group = "-".join([name, *(_label(key, keys, value) for key, value in point.items())])
             yield Job(name, group, seed, config, self._parent(name, trial, group, seed))
 
-    def _base_config(self, name: str, trial: Trial, bindings: dict[str, Binding]) -> Config:
-        written = bindings["file"]
+    def _base_config(self, name: str, trial: Trial, written: Binding) -> Config:
+        """The run's files, then the study's bindings for all runs and for this one."""
         files = [trial.file] if isinstance(trial.file, str) else trial.file
         config = Config.load(_find(file, written) for file in files)
         config.update(self.config.imports.values())
-        overrides = []
-        for key, binding in self.config.bindings.items():
-            head, _, rest = key.scope.partition("/")
-            if key.name not in OWN and (head == name or head not in self.scopes):
-                overrides.append(
-                    (
-                        _precedence(binding, head == name),
-                        key._replace(scope=rest) if head == name else key,
-                        binding,
-                    )
+        for binding in sorted(self.config.bindings.values(), key=self._precedence):
+            head, _, rest = binding.key.scope.partition("/")
+            if binding.key.name not in OWN and (head == name or head not in self.scopes):
+                config.update(
+                    [replace(binding, key=binding.key._replace(scope=rest)) if head == name else binding]
                 )
-        config.update(replace(binding, key=key) for _, key, binding in sorted(overrides, key=lambda o: o[0]))
-        for text, factor in (trial.scale or {}).items():
-            origin = bindings["scale"].origin
-            key = read_key(text, origin)
-            value = config.resolve(config.bindings[key]) if key in config.bindings else None
-            require(isinstance(value, int | float), f"{origin}: {key} is not set to a number in {files[0]}.")
-            scaled: Any = value * factor
-            config.update(
-                [Binding(key, round(scaled) if isinstance(value, int) else scaled, f"{origin} ({key})")]
-            )
         return config
+
+    def _precedence(self, binding: Binding) -> tuple[bool, bool]:
+        """The command line outranks files; within each, a run's own binding outranks one for all."""
+        return binding.from_command_line, binding.key.scope.partition("/")[0] in self.scopes
 
     def _parent(self, name: str, trial: Trial, group: str, seed: int | None) -> Job | None:
         if trial.init is None or trial.init in self._replaced_by_init:
@@ -184,9 +170,15 @@ def _find(file: str, binding: Binding) -> Path:
     return find_file(file, binding.folder if (binding.folder / file).is_file() else Path(), binding.origin)
 
 
-def _precedence(binding: Binding, scoped: bool | None = None) -> tuple[bool, bool]:
-    """The command line outranks files; within each, a run's own binding outranks one for all."""
-    return binding.from_command_line, bool(binding.key.scope) if scoped is None else scoped
+def _scaled(config: Config, name: str, factor: float, origin: str) -> Binding:
+    key = read_key(name, origin)
+    value: Any = config.resolve(config.bindings[key]) if key in config.bindings else None
+    require(
+        isinstance(value, int | float), f"{origin}: {key} cannot be scaled, since it is not set to a number."
+    )
+    return Binding(
+        key, round(value * factor) if isinstance(value, int) else value * factor, f"{origin} ({key})"
+    )
 
 
 def _label(key: Key, keys: list[Key], value: Any) -> str:
