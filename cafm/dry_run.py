@@ -5,6 +5,8 @@ from contextlib import closing
 
 from cafm.config.config import Config
 from cafm.contracts.data import Cursor
+from cafm.evaluation.stored import open_samples
+from cafm.pictures import is_image
 from cafm.studies.plan import Plan, is_study
 from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
@@ -37,7 +39,10 @@ def _rehearse(experiment: Experiment, ranks: int, has_data: bool) -> str:
             experiment.data.source.batches(Cursor(experiment.run.seed, experiment.micro_batch(ranks)))
         ) as batches:
             fields = next(batches)
-        size = f"{info.count:,} samples" if info.count else "size unknown"
-        lines.append(f"data: {size}, {info.classes} classes; read a batch of {tuple(fields['x'].shape)}")
+        count = f"{info.count:,} samples" if info.count else "size unknown"
+        lines.append(f"data: {count}, {info.classes} classes; read a batch of {tuple(fields['x'].shape)}")
+    if has_data and (evaluation := experiment.evaluation) and evaluation.reference:
+        size = experiment.data.info.shape[-1] if is_image(experiment.data.info.shape) else None
+        lines.append(f"reference: {open_samples(evaluation.reference, size, None, evaluation.samples).name}")
     starting_values(experiment)
     return "\n  ".join([*lines, f"memory on each device: about {estimate(experiment, ranks)}"])

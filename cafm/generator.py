@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.contracts.flow import Interpolant, Prediction
-from cafm.errors import require
+from cafm.errors import UsageError, require
 
 FLOOR = 0.05  # JiT's bound on the divisor that turns a prediction into a velocity
 
@@ -20,6 +20,13 @@ def interpolate(interpolant: Interpolant, x: Tensor, noise: Tensor, t: Tensor) -
     """x_t and its conditional velocity (Eqs. 1 and 2)."""
     alpha, sigma, d_alpha, d_sigma = interpolant(per_sample(t, x))
     return alpha * x + sigma * noise, d_alpha * x + d_sigma * noise
+
+
+def one_each(values: Tensor, like: Tensor) -> Tensor:
+    """A discriminator's output, which must be one number for each sample of `like`, in its type."""
+    if values.shape != like.shape[:1]:
+        raise UsageError(f"A discriminator must return the shape ({len(like)},), not {tuple(values.shape)}.")
+    return values.to(like.dtype)
 
 
 class Generator(nn.Module):
@@ -37,6 +44,11 @@ class Generator(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, *target: Tensor) -> Tensor:
         output = self.network(x, t, condition, *target).to(x.dtype)
+        if output.shape != x.shape:  # it would broadcast, and train on nonsense
+            raise UsageError(
+                f"{type(self.network).__name__} returns the shape {tuple(output.shape)} as a generator, "
+                f"but must return that of x, {tuple(x.shape)}."
+            )
         if self.prediction == "velocity":
             return output
         alpha, sigma, d_alpha, d_sigma = self.interpolant(per_sample(t, x))

@@ -51,7 +51,8 @@ class Component:
             raise UsageError(self.no_such_parameter(name))
         arguments = {name: self._argument(name, given) for name in self.parameters}
         instance = self.cls(**arguments)
-        vars(instance)["_spec"] = Spec(self.kind, self.name, self.cls.__module__, arguments)
+        stored = {name: value for name, value in arguments.items() if name in given or _is_plain(value)}
+        vars(instance)["_spec"] = Spec(self.kind, self.name, self.cls.__module__, stored)
         return instance
 
     def no_such_parameter(self, name: str) -> str:
@@ -207,6 +208,13 @@ def _methods(contract: type) -> list[str]:
 
 def _defines(cls: type, method: str) -> bool:
     return any(inspect.isroutine(vars(base).get(method)) for base in cls.__mro__)
+
+
+def _is_plain(value: Any) -> bool:
+    """A default such as a class cannot be stored, and need not be."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str | None)
 
 
 def _to_json(value: Any) -> Any:

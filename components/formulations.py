@@ -10,6 +10,7 @@ import cafm
 from cafm.contracts.training import NetworkBuilder, Verdict
 from cafm.derivatives import dot, forward_mode, reverse_mode
 from cafm.errors import require
+from cafm.generator import one_each
 
 
 @cafm.register("formulation")
@@ -29,11 +30,12 @@ class JVP(nn.Module):
             "Reverse mode needs a discriminator that treats samples independently, and this one has "
             "BatchNorm. Use another norm, or set JVP.mode = 'forward'.",
         )
+        torch.func.replace_all_batch_norm_modules_(self.network)  # D never uses running statistics
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor) -> Verdict:
         differentiate = reverse_mode if self.mode == "reverse" else forward_mode
         logits, potential = differentiate(self.network, x, t, condition, velocities)
-        potential = potential.to(x.dtype)
+        potential = one_each(potential, x)
         # No derivative depends on D's last bias, and DDP waits for a gradient of every parameter.
         return Verdict(logits.to(x.dtype) + 0 * potential, potential)
 
@@ -48,7 +50,7 @@ class Separate(nn.Module):
         self.offset = build.discriminator()
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor) -> Verdict:
-        offset = self.offset(x, t, condition).to(x.dtype)
+        offset = one_each(self.offset(x, t, condition), x)
         return Verdict(dot(self.slope(x, t, condition), velocities) + offset, offset)
 
 

@@ -23,12 +23,17 @@ class OwnCritic:
 
 @cafm.register("network")
 class OwnField(nn.Module):
-    def __init__(self, outputs=1):
+    def __init__(self, widths=(2, 8), activation=nn.SiLU):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(2, 8), nn.LayerNorm(8), nn.SiLU(), nn.Linear(8, outputs))
+        self.layers = nn.Sequential(nn.Linear(*widths), nn.LayerNorm(8), activation())
+        self.readout = nn.Linear(8, 1)
+        self.register_buffer("phase", torch.tensor([1j]), persistent=False)
+
+    def initialize(self):
+        raise AssertionError("not cafm's method of that name")
 
     def forward(self, x, t, condition):
-        return self.layers(torch.cat([x, t[:, None]], dim=1))
+        return self.readout(self.layers(torch.cat([x, t[:, None]], dim=1))) * self.phase.imag
 
 @cafm.register("network")
 class OwnPotential(OwnField):
@@ -40,6 +45,7 @@ import own_components
 include 'gin/toy/cafm.gin'
 CAFM.contrastive = @OwnCritic()
 Run.network = @OwnField
+OwnField.widths = (2, 8)
 Run.discriminator = @OwnPotential
 """
 
@@ -51,6 +57,8 @@ def test_a_module_beside_a_gin_file_supplies_plain_networks_and_a_loss(tmp_path)
     assert final_state(folder)["generator/updates"][0] == 3
     assert cafm.load(folder).sample([None] * 3).isfinite().all()
     assert (folder / "own_components.py").read_text() == MODULE
+    again = cafm.train(tmp_path / "own.gin", [*SHORT_CAFM, f"INIT={folder}"], tmp_path / "again")
+    assert final_state(again)["generator/updates"][0] == 3
 
 
 def test_the_unet_example_post_trains_weights_saved_by_diffusers(tmp_path):

@@ -55,8 +55,6 @@ def check_objective(objective: Any) -> None:
         expect(isinstance(losses, Losses) and losses.terms, "it must return Losses with at least one term.")
         for name, term in losses.terms.items():
             expect_tensor(term, (), f"the {player}'s term {name}")
-        for name, statistic in losses.statistics.items():
-            expect(getattr(statistic, "shape", None) == (), f"the statistic {name} must be a scalar tensor.")
         total = torch.stack(list(losses.terms.values())).sum()
         expect(total.requires_grad, f"the {player}'s loss does not depend on its parameters.")
         total.backward()
@@ -69,7 +67,7 @@ def check_formulation(formulation: Any, **arguments: Any) -> None:
     )
     module = formulation.build(build=_TinyNetworks(), **arguments)
     expect(isinstance(module, nn.Module), "it must be a torch.nn.Module that owns its networks.")
-    x, _, t, condition, _ = _batch()
+    x, _, t, condition, *_ = _batch()
     velocities = torch.randn(2, *x.shape, requires_grad=True)
     logits, potential = module(x, t, condition, velocities)
     expect_tensor(logits, (2, BATCH), "the logits")

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from cafm.evaluation.samples import shown_parts
+    from cafm.data.remote import shown
     from cafm.evaluation.scores import aligned, as_text, require_replaceable
     from cafm.evaluation.stored import is_run
     from cafm.parallel.world import joined
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> None:
                 require(
                     getattr(options, name) is None,
                     f"--{name.replace('_', '-')} is for models, but there is no run or checkpoint at "
-                    f"{shown_parts(options.what)}.",
+                    f"{shown(options.what)}.",
                 )
             scores = evaluation.score_data(options.what, device, options.size, real=False)
         if not world.first:

@@ -18,11 +18,13 @@ from cafm.config.syntax import (
     Key,
     Macro,
     Reference,
+    as_lists,
     find_file,
     links,
     read_file,
     read_override,
     transform,
+    unsigned,
 )
 from cafm.errors import UsageError, require, suggest
 from cafm.registry import components
@@ -111,21 +113,29 @@ class Config:
             plain, scoped = Key("", name, parameter), Key(scope, name, parameter)
             for key in [plain, scoped] if scoped in self.bindings else [plain]:
                 asked = self.bindings.get(key)
-                if asked and not asked.included and (wanted := self.resolve(asked)) not in (None, value):
+                if (
+                    asked
+                    and not asked.included
+                    and (wanted := as_lists(self.resolve(asked))) not in (None, as_lists(value))
+                ):
                     raise UsageError(
                         f"{asked.origin}: {key} is {wanted!r}, but the weights in {origin} need {value!r}. "
                         "Leave it out, or start from other weights."
                     )
-                if not asked or self.resolve(asked) != value:
-                    self.update([Binding(key, value, origin, included=True)])
-                    self._bind(self.bindings[key])
+                if not asked or as_lists(self.resolve(asked)) != as_lists(value):
+                    self.add(key, value, origin)
+
+    def add(self, key: Key, value: Any, origin: str) -> None:
+        """While applied: bind a value that the run has found out itself."""
+        self.update([Binding(key, value, origin, included=True)])
+        self._bind(self.bindings[key])
 
     def text(self) -> str:
         """One gin file without includes: imports, macros, then a paragraph for each component."""
         paragraphs: dict[str, list[str]] = {"": [f"import {module}" for module in self.imports]}
         for key in sorted(self.bindings, key=lambda key: (bool(key.parameter), key.name, key)):
             heading = key.name if key.parameter else "%"
-            paragraphs.setdefault(heading, []).append(f"{key} = {self.bindings[key].value!r}")
+            paragraphs.setdefault(heading, []).append(f"{key} = {unsigned(self.bindings[key].value)!r}")
         return "\n\n".join("\n".join(lines) for lines in paragraphs.values() if lines) + "\n"
 
     def _bind(self, binding: Binding) -> None:
@@ -140,6 +150,8 @@ class Config:
             raise UsageError(f"{origin}: {component.no_such_parameter(key.parameter)}")
         try:
             gin.parse_config(f"{key} = {self.resolve(binding)!r}")
+        except SyntaxError:
+            raise UsageError(f"{origin}: {key} must be finite.") from None
         except ValueError as error:  # a parameter that a user's own gin.configurable lacks
             raise UsageError(f"{origin}: {str(error).splitlines()[0]}") from None
 

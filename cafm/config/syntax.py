@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gin import config_parser
 
+from cafm.data.remote import shown
 from cafm.errors import UsageError, require, suggest
 
 SHIPPED = (Path(__file__).parents[1] / "configs").resolve()
@@ -116,8 +117,8 @@ def read_key(name: str, origin: str) -> Key:
 
 def read_override(text: str) -> Binding:
     """`NAME=VALUE` from the command line, where text such as a path needs no quotes."""
-    origin = f"--set {text}"
     name, equals, value = (part.strip() for part in text.partition("="))
+    origin = f"--set {name}{equals}{shown(value)}"
     require(equals and value, f"{origin}: write it as NAME=VALUE.")
     key = read_key(name, origin)
     structured = value[0] in "@%[('\""
@@ -137,6 +138,16 @@ def transform(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {name: transform(item, change) for name, item in value.items()}
     return change(value)
+
+
+def as_lists(value: Any) -> Any:
+    """Stored arguments have been through JSON, which knows no tuples."""
+    return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def unsigned(value: Any) -> Any:
+    """Without the signatures of URLs, which are secret and expire."""
+    return transform(value, lambda leaf: shown(leaf) if isinstance(leaf, str) else leaf)
 
 
 def links(value: Any) -> list[Macro | Reference]:

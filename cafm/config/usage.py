@@ -1,13 +1,16 @@
 """Which bindings took effect. Gin accepts the others in silence, and an ablation then runs the baseline."""
 
+import os
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import gin
 
 from cafm.config.config import Config
-from cafm.config.syntax import Binding, Key, Macro, Reference, links, read_bindings
+from cafm.config.syntax import Binding, Key, Macro, Reference, as_lists, links, read_bindings, unsigned
 from cafm.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.errors import suggest
 from cafm.registry import components
@@ -23,12 +26,13 @@ class Usage:
         self.operative = [b for b in read_bindings(gin.operative_config_str(), DEFAULT) if b.key.parameter]
         self.used: set[Key] = set()
         self.defaults: list[Binding] = []
-        self.shadowed_by: dict[Key, Key] = {}
+        self.shadowed_by: dict[Key, list[Key]] = defaultdict(list)
         for entry in self.operative:
             matches = [key for key in _enclosing(entry.key) if key in config.bindings]
             if matches:
                 self.used.add(matches[0])
-                self.shadowed_by.update(dict.fromkeys(matches[1:], matches[0]))
+                for key in matches[1:]:
+                    self.shadowed_by[key].append(matches[0])
             else:
                 self.defaults.append(replace(entry, key=entry.key._replace(scope="")))
         macros = self._reachable((config.bindings[key].value for key in self.used), through_components=False)
@@ -46,6 +50,10 @@ class Usage:
         unused = (binding for key, binding in self.config.bindings.items() if key not in self.used)
         found = ((binding, self._complaint(binding)) for binding in unused)
         return {b.origin: f"{b.origin}: {b.key} has no effect: {cause}" for b, cause in found if cause}
+
+    def shadowed(self) -> set[str]:
+        """The origins of bindings that lost to a more specific one."""
+        return {self.config.bindings[key].origin for key in self.shadowed_by}
 
     def _complaint(self, binding: Binding) -> str | None:
         key = binding.key
@@ -65,7 +73,7 @@ class Usage:
 
     def _cause(self, key: Key) -> str:
         if key in self.shadowed_by:
-            return f"{self.shadowed_by[key]} takes precedence. Set that instead."
+            return f"{' and '.join(dict.fromkeys(map(str, self.shadowed_by[key])))} takes precedence. Set that instead."
         built = [entry.key for entry in self.operative if entry.key.name == key.name]
         if same := [other for other in built if other.parameter == key.parameter]:
             return f"{key.name} is not built in that scope. Did you mean {same[0]}?"
@@ -82,7 +90,7 @@ class Usage:
         """Whether something set later displaced this binding, or the component that it belongs to."""
         order = {other: index for index, other in enumerate(self.config.bindings)}
         if key in self.shadowed_by:
-            return order[self.shadowed_by[key]] > order[key]
+            return all(order[other] > order[key] for other in self.shadowed_by[key])
         displaced = [old.value for old, new in self.config.replaced if order[new.key] > order[key]]
         names = self._reachable(displaced, through_components=True)
         lost_player = key.scope == DISCRIMINATOR and not names.isdisjoint(components("objective"))
@@ -105,12 +113,18 @@ def differences(saved: Config, current: Config) -> list[str]:
 
     def settings(config: Config) -> dict[Key, str]:
         relevant = (b for key, b in config.bindings.items() if key.parameter and not _adjustable(key))
-        return {binding.key: repr(config.resolve(binding, keep=["STEPS"])) for binding in relevant}
+        return {binding.key: _comparable(config.resolve(binding, keep=["STEPS"])) for binding in relevant}
 
     old, new = settings(saved), settings(current)
     newer_defaults = {key for key in new.keys() - old.keys() if current.bindings[key].origin == DEFAULT}
     changed = (key for key in sorted({*old, *new} - newer_defaults) if old.get(key) != new.get(key))
     return [f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}" for key in changed]
+
+
+def _comparable(value: Any) -> str:
+    """One file has many spellings, and a URL many signatures."""
+    is_path = isinstance(value, str) and os.path.exists(value)  # noqa: PTH110 (it never raises)
+    return repr(str(Path(value).resolve()) if is_path else as_lists(unsigned(value)))
 
 
 def _adjustable(key: Key) -> bool:

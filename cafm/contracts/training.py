@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from cafm.errors import UsageError
+
 if TYPE_CHECKING:
     from cafm.generator import Generator
 
@@ -41,6 +43,7 @@ class Batch(NamedTuple):
     t: Tensor  # (B,)
     condition: TensorDict  # after dropout, so that G and D see the same
     target: Tensor | None = None  # (B,): where a discrete step from t is to arrive
+    noise_scale: float = 1.0  # the deviation of `noise`
 
 
 @dataclass
@@ -49,6 +52,11 @@ class Losses:
 
     terms: dict[str, Tensor]
     statistics: dict[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, value in (*self.terms.items(), *self.statistics.items()):
+            if getattr(value, "shape", None) != ():
+                raise UsageError(f"The loss term or statistic {name} must be a scalar tensor. Take its mean.")
 
 
 class NetworkBuilder(Protocol):

@@ -1,6 +1,7 @@
 """Files over HTTP, continuing where a connection broke. No shell or other program is involved."""
 
 import io
+import re
 import time
 from http.client import HTTPException, HTTPResponse
 from typing import IO, Any
@@ -23,8 +24,8 @@ def is_url(name: str) -> bool:
 
 
 def shown(name: str) -> str:
-    """Without a URL's query, which may hold a signature."""
-    return name.partition("?")[0] if is_url(name) else name
+    """Without the query of any URL in it, which may hold a signature."""
+    return re.sub(r"(https?://[^?]*)\?.*?(?=::|$)", r"\1", name, flags=re.IGNORECASE)
 
 
 def open_url(url: str, size: int | None = None, pauses: tuple[float, ...] | None = None) -> IO[bytes]:

@@ -72,11 +72,6 @@ class Samples(ABC):
         return Part(torch.cat([part.x for part in parts]), torch.cat(labels) if labels else None)
 
 
-def shown_parts(name: str) -> str:
-    """Without the signature of any URL in it, since names are printed and stored with scores."""
-    return "::".join(shown(part.strip()) for part in name.split("::"))
-
-
 class Generated(Samples):
     """Drawn on demand. Samples that are not finite are counted, since 8 bits would hide them."""
 
@@ -108,7 +103,7 @@ class Sourced(Samples):
 
     def __init__(self, source: Source, endless: int, files: Sequence[Path] = ()) -> None:
         self.source, self.files, self.class_names = source, files, source.info.class_names
-        self.name = shown_parts(getattr(source, "name", None) or written(source))
+        self.name = shown(getattr(source, "name", None) or written(source))
         self.shape, self.count = tuple(source.info.shape), source.info.count or endless
         require(
             source.info.codec is None,

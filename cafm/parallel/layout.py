@@ -1,6 +1,7 @@
 """Applies compilation, activation checkpointing, FSDP and DDP to a model from outside."""
 
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -12,9 +13,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cafm.derivatives.staged import prepare
 from cafm.errors import require
+from cafm.network import StagedNetwork
 from cafm.parallel.world import World
 
 Parallel = Literal["ddp", "fsdp"]
+
+# None of these concerns a user: the new name is unknown to torch 2.11, the strides differ only in axes of
+# length 1, no output is changed in place, and a plain network may or may not have unused weights.
+for _advice in (
+    "`broadcast_buffers` is",
+    "Grad strides do not",
+    "FSDP2-wrapped module",
+    "find_unused_parameters=True",
+):
+    warnings.filterwarnings("ignore", _advice)
 
 
 @dataclass
@@ -36,6 +48,10 @@ class Layout:
         if self.sharded:
             from torch.distributed.fsdp import fully_shard
 
+            scalars = [name for name, parameter in model.named_parameters() if not parameter.ndim]
+            require(
+                not scalars, f"FSDP cannot shard the scalars {scalars}. Give them the shape (1,), or use DDP."
+            )
             # A root left unsharded after a pass without gradients goes wrong when requires_grad changes.
             for module in (*runners, model):
                 fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
@@ -44,7 +60,12 @@ class Layout:
         """The module to call when training `model`, and a context for all but a step's last micro-batch."""
         if self.sharded or self.world.size == 1:
             return model, nullcontext  # FSDP reduces every micro-batch, so that gradients stay sharded
-        replica = _Replica(model, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False)
+        plain = not any(
+            isinstance(module, StagedNetwork) for module in model.modules()
+        )  # may leave weights unused
+        replica = _Replica(
+            model, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=plain
+        )
         return replica, replica.no_sync
 
     def sum_over_shards(self, value: Tensor) -> Tensor:
@@ -54,16 +75,21 @@ class Layout:
 
     @cached_property
     def _mesh(self) -> Any:
-        """By default shards stay within a node and nodes replicate, since links between nodes are slower."""
         from torch.distributed.device_mesh import init_device_mesh
 
-        size, per_node = self.world.size, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        shards = self.shard_ranks or (per_node if per_node > 1 else size)
-        require(size % shards == 0, f"Execution.shard_ranks must divide the {size} ranks, unlike {shards}.")
+        size = self.world.size
+        shards = ranks_in_a_copy(self.shard_ranks, size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         if shards == size:
             return init_device_mesh(self.world.device.type, (size,), mesh_dim_names=("shard",))
         shape = (size // shards, shards)
         return init_device_mesh(self.world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def ranks_in_a_copy(asked: int | None, ranks: int, ranks_per_node: int) -> int:
+    """By default shards stay within a node and nodes replicate, since links between nodes are slower."""
+    shards = asked or (ranks_per_node if ranks_per_node > 1 else ranks)
+    require(ranks % shards == 0, f"Execution.shard_ranks must divide the {ranks} ranks, unlike {shards}.")
+    return shards
 
 
 class _Replica(DistributedDataParallel):

@@ -62,6 +62,15 @@ class World:
         return self.together(lambda: function() if self.first else None)[0]  # type: ignore[return-value]
 
 
+def cpu_group() -> Any:
+    return distributed.new_group(backend="gloo", timeout=_timeout())
+
+
+def _timeout() -> timedelta:
+    """How long a silent rank is awaited."""
+    return timedelta(seconds=float(os.environ.get("CAFM_TIMEOUT", 1800)))
+
+
 def default_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -75,20 +84,19 @@ def default_device() -> torch.device:
 
 @contextmanager
 def joined() -> Iterator[World]:
-    """Join torchrun's other processes, if any. CAFM_TIMEOUT is how many seconds a silent rank is awaited."""
+    """Join torchrun's other processes, if any."""
     device = default_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
-    timeout = timedelta(seconds=float(os.environ.get("CAFM_TIMEOUT", 1800)))
     ours = not distributed.is_initialized()
     try:
         if ours:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            distributed.init_process_group(backend, timeout=timeout)
-        control = distributed.new_group(backend="gloo", timeout=timeout)
+            distributed.init_process_group(backend, timeout=_timeout())
+        control = cpu_group()
         yield World(device, distributed.get_rank(), distributed.get_world_size(), control)
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or _LOST_PEER.search(str(error))):

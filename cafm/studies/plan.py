@@ -13,6 +13,7 @@ from cafm.errors import UsageError, require, suggest
 from cafm.registry import make
 from cafm.studies.settings import Study, Trial
 from cafm.training.experiment import Experiment, assemble
+from cafm.weights.files import Stored
 
 INIT, SEED = Key("", "INIT"), Key("", "SEED")
 OWN = ("Study", "Trial")
@@ -29,13 +30,6 @@ class Job:
     @property
     def name(self) -> str:
         return self.group if self.seed is None else f"{self.group}-seed={self.seed}"
-
-    @property
-    def first_init(self) -> str | None:
-        """The INIT of its earliest ancestor, which stands in for a parent that has not been trained yet."""
-        if self.parent:
-            return self.parent.first_init
-        return self.config.resolve(self.config.bindings[INIT]) if INIT in self.config.bindings else None
 
     def starting_from(self, init: str | None) -> Config:
         config = self.config.copy()
@@ -73,15 +67,23 @@ class Plan:
         """Build every run, so that a mistake in the last one does not wait for the first to finish."""
         complaints: dict[str, str] = {}
         excused = {binding.origin for binding in self._own_macros()}
+        inexcusable: set[str] = set()
+        likenesses: dict[str, Stored] = {}
         for job in self.jobs:
+            parent = job.parent.name if job.parent else None
             try:
-                experiment = assemble(job.starting_from(job.first_init), strict=False)
+                experiment = assemble(
+                    job.starting_from(parent), strict=False, start=likenesses.get(parent or "")
+                )
             except UsageError as error:
                 raise UsageError(f"In the run {job.name}: {error.message}") from None
+            likenesses[job.name] = experiment.likeness(job.name)
             found = experiment.usage.complaints()
-            complaints |= found
+            complaints |= {origin: f"{message} (in the run {job.name})" for origin, message in found.items()}
             excused |= {binding.origin for binding in job.config.bindings.values()} - found.keys()
+            inexcusable |= experiment.usage.shadowed()
             yield job, experiment
+        excused -= inexcusable  # a binding may be for some runs only, but must not lose to another
         unused = [message for origin, message in complaints.items() if origin not in excused]
         require(not unused, "\n".join(unused))
 
@@ -112,7 +114,10 @@ class Plan:
             return
         base = self._base_config(name, trial, bindings["file"])
         if trial.scale:
-            base.update(_scaled(base, text, by, bindings["scale"].origin) for text, by in trial.scale.items())
+            base.update(
+                _scaled(base, text, by, f"{bindings['scale'].origin} ({name})")
+                for text, by in trial.scale.items()
+            )
         seeds: Any = trial.seeds or self.study.seeds or [None]
         grid, origin = trial.grid or {}, bindings["grid"].origin if trial.grid else ""
         keys = [read_key(text, origin) for text in grid]
@@ -122,9 +127,9 @@ class Plan:
         for values, seed in product(product(*grid.values()), seeds):
             point = dict(zip(keys, values, strict=True))
             config = base.copy()
-            config.update(Binding(key, value, f"{origin} ({key})") for key, value in point.items())
+            config.update(Binding(key, value, f"{origin} ({name}, {key})") for key, value in point.items())
             if seed is not None:
-                config.update([Binding(SEED, seed, "Study.seeds")])
+                config.update([Binding(SEED, seed, f"Study.seeds ({name})")])
             group = "-".join([name, *(_label(key, keys, value) for key, value in point.items())])
             yield Job(name, group, seed, config, self._parent(name, trial, group, seed))
 
@@ -148,6 +153,7 @@ class Plan:
     def _parent(self, name: str, trial: Trial, group: str, seed: int | None) -> Job | None:
         if trial.init is None or trial.init in self._replaced_by_init:
             return None
+        require(Key(name, "INIT") not in self.config.bindings, f"{name}/INIT needs {name}/Trial.init = None.")
         candidates = [job for job in self.jobs if job.trial == trial.init]
         require(candidates, f"{name} starts from {trial.init}, which is not before it in Study.runs.")
         if len({job.seed for job in candidates}) > 1:

@@ -2,16 +2,19 @@
 
 import csv
 import io
+import logging
 import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from cafm.errors import suggest
 from cafm.evaluation import Scores
-from cafm.evaluation.scores import aligned, as_text, differences, require_comparable
+from cafm.evaluation.scores import aligned, as_text, differences
 from cafm.files import write_text
 from cafm.pictures import is_image
 from cafm.studies.plan import Job
@@ -24,6 +27,7 @@ from cafm.training.previews import preview_count, real_picture
 FINISHED = "finished"
 HELD_OUT = "real (held out)"
 MAY_VARY = ("sampler", "guidance", "interval", "channels")  # shown as columns where runs differ in them
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -66,35 +70,15 @@ def report(
     from cafm.studies import figures  # matplotlib is slow to import
 
     rows = outcomes + ([Outcome(HELD_OUT, HELD_OUT, FINISHED, held_out.values, held_out)] if held_out else [])
-    scored = {row.run: row.scores for row in rows if row.scores}
-    require_comparable(scored, MAY_VARY)
-    varied = differences(scored)
-    names = sorted(
-        dict.fromkeys(n for row in rows for n in row.numbers), key=lambda n: n in ("steps", "seconds")
-    )
-
-    sheet = io.StringIO()
-    writer = csv.writer(sheet, lineterminator="\n")
-    writer.writerow(["run", *names, *varied, "status"])
-    for row in rows:
-        settings = (values.get(row.run, "") for values in varied.values())
-        writer.writerow([row.run, *(row.numbers.get(name, "") for name in names), *settings, row.status])
-    write_text(folder / "results.csv", sheet.getvalue())
-
-    groups: dict[str, list[Outcome]] = defaultdict(list)
-    for row in rows:
-        groups[row.group].append(row)
-    lines = [["run", *names, *varied, ""]]
-    for group, members in groups.items():
-        settings = (
-            str(next((values[m.run] for m in members if m.run in values), "")) for values in varied.values()
-        )
-        lines.append([group, *(_cell(name, members) for name in names), *settings, _remark(members)])
-    circumstances = [] if varied else [scores.summary() for scores in scored.values()][:1]
-    text = "\n".join(filter(None, [aligned(lines), " ", *circumstances, study.note])).replace("\n \n", "\n\n")
-    write_text(folder / "results.txt", text.rstrip() + "\n")
+    write_text(folder / "results.csv", _spreadsheet(rows))
+    text = "\n\n".join([*map(_table, _comparable_parts(rows)), study.note]).strip()
+    write_text(folder / "results.txt", text + "\n")
     print(f"\n{text}\n")
 
+    groups = _grouped(rows)
+    logged = {name for row in rows for numbers in row.metrics for name in numbers}
+    for name in {*study.curves} - logged - {*Study.curves}:
+        logger.warning(f"Study.curves: no run has logged {name}.{suggest(name, logged)}")
     curves = {group: [m.metrics for m in members] for group, members in groups.items() if group != HELD_OUT}
     figures.curves(curves, study.curves, folder / "curves.png")
     previews = {
@@ -106,6 +90,56 @@ def report(
         count = first.execution.previews or preview_count(first.data, device)
         real = real_picture(first.data, count) if is_image(first.data.info.shape) else None
         figures.side_by_side(real, previews, folder / "samples.png")
+
+
+def _grouped(rows: list[Outcome]) -> dict[str, list[Outcome]]:
+    groups: dict[str, list[Outcome]] = defaultdict(list)
+    for row in rows:
+        groups[row.group].append(row)
+    return groups
+
+
+def _columns(rows: list[Outcome]) -> tuple[list[str], dict[str, dict[str, Any]]]:
+    """The numbers' names, and the circumstances of scoring in which the rows differ."""
+    names = dict.fromkeys(name for row in rows for name in row.numbers)
+    return sorted(names, key=lambda name: name in ("steps", "seconds")), differences(_scores(rows))
+
+
+def _scores(rows: list[Outcome]) -> dict[str, Scores]:
+    return {row.run: row.scores for row in rows if row.scores}
+
+
+def _comparable_parts(rows: list[Outcome]) -> list[list[Outcome]]:
+    """Runs scored against different references, say, get separate tables."""
+    parts: list[list[Outcome]] = []
+    for members in _grouped(rows).values():
+        fitting = next((part for part in parts if not differences(_scores(part + members), MAY_VARY)), None)
+        if fitting is None:
+            parts.append(members)
+        else:
+            fitting += members
+    return parts
+
+
+def _spreadsheet(rows: list[Outcome]) -> str:
+    names, varied = _columns(rows)
+    sheet = io.StringIO()
+    writer = csv.writer(sheet, lineterminator="\n")
+    writer.writerow(["run", *names, *varied, "status"])
+    for row in rows:
+        settings = (values.get(row.run, "") for values in varied.values())
+        writer.writerow([row.run, *(row.numbers.get(name, "") for name in names), *settings, row.status])
+    return sheet.getvalue()
+
+
+def _table(rows: list[Outcome]) -> str:
+    names, varied = _columns(rows)
+    lines = [["run", *names, *varied, ""]]
+    for group, members in _grouped(rows).items():
+        settings = (next((str(by[m.run]) for m in members if m.run in by), "") for by in varied.values())
+        lines.append([group, *(_cell(name, members) for name in names), *settings, _remark(members)])
+    circumstances = [] if varied else [f"({scores.summary()})" for scores in _scores(rows).values()][:1]
+    return "\n".join([aligned(lines), *circumstances])
 
 
 def _cell(name: str, members: list[Outcome]) -> str:

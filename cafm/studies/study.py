@@ -1,18 +1,24 @@
 """Trains a study's runs in order, then reports on them."""
 
+import hashlib
 import logging
+from functools import partial
 from pathlib import Path
 
 from cafm.config.config import Config
-from cafm.errors import Diverged, require
+from cafm.errors import Diverged, UsageError, require
 from cafm.evaluation import Scores
 from cafm.files import write_text
 from cafm.parallel.world import World
-from cafm.studies.plan import Job, Plan
+from cafm.studies.plan import INIT, Job, Plan
 from cafm.studies.report import Outcome, report
-from cafm.training.folder import CONFIG_FILE, exclusive, read_summary
+from cafm.training.checkpoints import saved_checkpoints
+from cafm.training.experiment import Experiment
+from cafm.training.folder import CONFIG_FILE, exclusive, read_summary, require_same_run, saved_config
 from cafm.training.run import train_run
+from cafm.weights.files import MODEL_FILE
 
+_REMEDY = "Remove the later run's folder, or choose another study folder with --out."
 logger = logging.getLogger(__name__)
 
 
@@ -20,10 +26,11 @@ def train_study(config: Config, folder: Path, world: World) -> None:
     plan = Plan(config)
     for job in plan.jobs:
         job.starting_from(None).require_complete()
-    first, *_ = [experiment for _, experiment in plan.rehearse()]
     require(
         not (folder / CONFIG_FILE).exists(), f"{folder} holds a single run. Choose another folder with --out."
     )
+    first = _rehearse(plan, folder, world)
+    held_out = _score_held_out(plan, first, world)
 
     with exclusive(folder, world):
         failures: dict[str, str] = {}
@@ -31,17 +38,12 @@ def train_study(config: Config, folder: Path, world: World) -> None:
             if job.parent and job.parent.name in failures:
                 failures[job.name] = f"not run: {job.parent.name} diverged"
                 continue
-            world.on_first(lambda job=job: _require_same_start(job, folder))  # type: ignore[misc]
-            init = str(folder / job.parent.name) if job.parent else None
+            init = world.on_first(partial(_start_of, job, folder))
             try:
                 train_run(job.starting_from(init), folder / job.name, world, strict=False)
             except Diverged as error:
                 logger.warning(f"{job.name}: {error.message}")
                 failures[job.name] = "diverged"
-
-        held_out: Scores | None = None
-        if plan.study.held_out and (evaluation := first.run.evaluation) and evaluation.reference:
-            held_out = evaluation.score_data(plan.study.held_out, world.device)
 
         def finish() -> None:
             outcomes = [Outcome.read(job, folder, failures.get(job.name)) for job in plan.jobs]
@@ -50,16 +52,50 @@ def train_study(config: Config, folder: Path, world: World) -> None:
         world.on_first(finish)
 
 
-def _require_same_start(job: Job, folder: Path) -> None:
-    """A run that began from a shorter form of its parent would be a stale row in the table."""
+def _rehearse(plan: Plan, folder: Path, world: World) -> Experiment:
+    """Build every run and compare it with its folder, before any is changed. Returns the first."""
+    experiments: dict[str, Experiment] = {}
+    for job, experiment in plan.rehearse():
+        experiments[job.name] = experiment
+        if not (saved := world.on_first(partial(saved_config, folder / job.name))):
+            continue
+        current = experiment.usage.effective()
+        if job.parent:
+            current.update([saved.bindings[INIT]])
+            finished = world.on_first(partial(read_summary, folder / job.parent.name))
+            growing = finished and finished["steps"] < experiments[job.parent.name].run.steps
+            require(
+                not growing,
+                f"{job.parent.name} cannot grow, since {folder / job.name} started from it. {_REMEDY}",
+            )
+        require_same_run(folder / job.name, saved, current)
+    return next(iter(experiments.values()))
+
+
+def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | None:
+    if not (plan.study.held_out and first.evaluation):
+        return None
+    try:
+        return first.evaluation.score_data(plan.study.held_out, world.device)
+    except UsageError as error:
+        raise UsageError(
+            f"Study.held_out cannot be scored. Change it, or set it to None. {error.message}"
+        ) from None
+
+
+def _start_of(job: Job, folder: Path) -> str | None:
+    """A run's INIT. One that began from other weights than its parent's would be a stale row in the table."""
     if job.parent is None:
-        return
-    record = folder / job.name / "parent_steps.txt"
-    steps = str((read_summary(folder / job.parent.name) or {})["steps"])
-    before = record.read_text(encoding="utf-8") if record.exists() else steps
-    require(
-        before == steps,
-        f"{record.parent} started from {job.parent.name} at step {before}, but that run has grown to {steps}. "
-        "Remove the folder, or choose another study folder with --out.",
-    )
-    write_text(record, steps)
+        return None
+    parent, own = folder / job.parent.name, folder / job.name
+    with (parent / MODEL_FILE).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    saved, record = saved_config(own), own / "parent.sha256"
+    if saved and record.exists():
+        require(
+            record.read_text(encoding="ascii") == digest,
+            f"{parent} has changed since {own} started from it. {_REMEDY}",
+        )
+    write_text(record, digest)
+    # Resuming does not read INIT, so a study may move.
+    return saved.bindings[INIT].value if saved and saved_checkpoints(own) else str(parent)

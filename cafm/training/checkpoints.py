@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, distributed
+from torch import Tensor
 
 from cafm.errors import UsageError, require
 from cafm.files import write_text
-from cafm.parallel.world import World
+from cafm.parallel.world import World, cpu_group
 from cafm.training.folder import CHECKPOINTS
 
 FORMAT = 1
@@ -43,8 +43,9 @@ class Checkpoints:
     def __init__(self, run_folder: Path, world: World, keep: int) -> None:
         self.folder, self.world, self.keep = run_folder / CHECKPOINTS, world, keep
         # The writer's collectives run in a thread, and would deadlock on a group that training also uses.
-        self.group: Any = distributed.new_group(backend="gloo") if world.size > 1 else None
+        self.group: Any = cpu_group() if world.size > 1 else None
         self.thread = ThreadPoolExecutor(1)
+        self.step: int | None = None  # of the latest save
         self.pending: Future[None] | None = None
 
     def latest(self) -> Progress | None:
@@ -72,6 +73,7 @@ class Checkpoints:
     def save(self, progress: Progress, state: dict[str, Tensor], afterwards: Callable[[], None]) -> None:
         """Returns once the state is copied. The first rank calls `afterwards` when the files are safe."""
         self.wait()
+        self.step = progress.step
         partial = self.folder / ".partial"
         self.world.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
         writer = dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True)

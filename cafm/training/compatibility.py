@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from cafm.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.errors import require
 from cafm.network import StagedNetwork
-from cafm.registry import find, spec_of
+from cafm.registry import find, rebuild, spec_of
 from cafm.training.settings import Data, Run
 from cafm.weights.files import Stored
 from cafm.weights.tensors import CPU
@@ -40,6 +40,10 @@ def check_combination(experiment: "Experiment") -> None:
         not experiment.data.info.buckets
         or all(getattr(n, "any_size", False) for _, n in experiment.networks),
         "DATA has images of several aspect ratios, but the network takes one size. Pack without --buckets.",
+    )
+    require(
+        experiment.evaluation or not (run.evaluation and run.evaluation.every),
+        "Evaluation.every needs something to score against. Set REFERENCE.",
     )
     _check_times(run)
 
@@ -84,6 +88,16 @@ def check_start(start: Stored, description: dict[str, Any], network: str, run: R
         f"{start.path} is a model of samples shaped {shape}, but DATA and the codec give {data.shape}. "
         "Set Shards.size or Data.codec to match, or start from other weights.",
     )
+    if start.card:
+        trained, asked = (s.noise_scale_for(shape) for s in (rebuild(start.card["sampling"]), run.sampling))
+        require(
+            trained == asked, f"{start.path} was trained with Sampling.noise_scale = {trained}. Set that."
+        )
+        codec = start.card["codec"]["component"]
+        require(
+            codec == spec_of(data.codec).name,
+            f"{start.path} lives in the space of Data.codec = @{codec}(). Set that.",
+        )
     ours = spec_of(run.interpolant).to_json()
     theirs = start.card["interpolant"] if start.card else ours  # a public checkpoint does not say
     require(

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import gin
@@ -15,14 +16,16 @@ from cafm.config.usage import Usage
 from cafm.contracts import SUPPLIED
 from cafm.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.errors import UsageError, require
+from cafm.evaluation import Evaluation
 from cafm.generator import Generator
+from cafm.model import Model
 from cafm.randomness import seeded
 from cafm.registry import component_of, components, supply
 from cafm.training.compatibility import check_combination, check_start
 from cafm.training.settings import Data, Execution, Optimizer, Run
-from cafm.weights.files import Stored, read_weights
+from cafm.weights.files import Stored, card_of, read_weights
 from cafm.weights.load import generator_description
-from cafm.weights.tensors import CPU, construct
+from cafm.weights.tensors import CPU, construct, tensors_of
 
 
 @dataclass
@@ -81,6 +84,18 @@ class Experiment:
         """How many steps each player gets."""
         return Counter(map(self.run.schedule, range(self.run.steps)))
 
+    @property
+    def evaluation(self) -> Evaluation | None:
+        return self.run.evaluation if self.run.evaluation and self.run.evaluation.reference else None
+
+    def likeness(self, name: str) -> Stored:
+        """What its model file will be like, before it has been trained."""
+        generator: Any = self.models[GENERATOR]
+        card = card_of(
+            Model(generator, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling)
+        )
+        return Stored(Path(name), tensors_of(generator.network), card["network"], card)
+
     def micro_batch(self, ranks: int) -> int:
         """The largest that is allowed and divides a rank's share of the batch."""
         batch = self.data.batch
@@ -91,10 +106,13 @@ class Experiment:
         )
 
 
-def assemble(config: Config, resumed: Config | None = None, strict: bool = True) -> Experiment:
+def assemble(
+    config: Config, resumed: Config | None = None, strict: bool = True, start: Stored | None = None
+) -> Experiment:
     """`resumed` is the saved configuration of a run that continues, and so no longer needs its INIT.
 
-    A study passes `strict=False`, since it judges unused bindings over all of its runs.
+    A study passes `strict=False`, since it judges unused bindings over all of its runs, and as `start`
+    the likeness of a run that it has yet to train.
     """
     config = config.copy()
     require(
@@ -102,7 +120,7 @@ def assemble(config: Config, resumed: Config | None = None, strict: bool = True)
         "These gin files describe no run. Begin with a complete one, such as gin/small/fm.gin.",
     )
     with config.applied():
-        start = _read_start(config, resumed)
+        start = _read_start(config, resumed, start)
         data: Data = gin.get_configurable("Data")()
         if data.info.count and Key("", "epoch", "steps") not in config.bindings:
             gin.bind_parameter("epoch.steps", data.info.count / data.batch)
@@ -122,7 +140,7 @@ def assemble(config: Config, resumed: Config | None = None, strict: bool = True)
     return experiment
 
 
-def _read_start(config: Config, resumed: Config | None) -> Stored | None:
+def _read_start(config: Config, resumed: Config | None, start: Stored | None) -> Stored | None:
     """Read INIT, and take from it those settings of its codec and conditioner that they call `inherited`.
 
     They name the autoencoder and the text encoder, whose folders may move, so the user's own values win.
@@ -131,7 +149,7 @@ def _read_start(config: Config, resumed: Config | None) -> Stored | None:
     init = config.resolve(binding) if binding else None
     if not isinstance(init, str):
         return None
-    start = None if resumed else read_weights(init)
+    start = None if resumed else start or read_weights(init)
     parts = [start.card[part] for part in ("codec", "conditioner")] if start and start.card else []
     offered = {Key("", p["component"], name): value for p in parts for name, value in p["arguments"].items()}
     if resumed:
@@ -168,3 +186,7 @@ def _inherit_architecture(
             if key not in SUPPLIED["network"] and not isinstance(value, dict)
         }
         config.adopt(name, plain, GENERATOR, str(start.path))
+    if Key(DISCRIMINATOR, name, "size") in config.bindings:  # which G's explicit dimensions would outrank
+        for parameter in getattr(component_of(run.network).cls, "set_by_size", ()):
+            if (key := Key(DISCRIMINATOR, name, parameter)) not in config.bindings:
+                config.add(key, None, run.init)

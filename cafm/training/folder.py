@@ -77,10 +77,11 @@ def begin(folder: Path, config: Config) -> None:
     for outdated in (SUMMARY_FILE, SCORES_FILE):
         (folder / outdated).unlink(missing_ok=True)
     write_text(folder / CONFIG_FILE, _HEADER + config.text())
-    for name, statement in config.imports.items():
-        source, copy = statement.folder / f"{name}.py", folder / f"{name}.py"
-        if name in sys.modules and source.is_file() and source.resolve() != copy.resolve():
-            shutil.copyfile(source, copy)
+    homes = {s.folder.resolve() for s in config.imports.values() if (s.folder / f"{s.module}.py").is_file()}
+    for name, module in list(sys.modules.items()):  # the imported modules' own neighbours too
+        source = Path(vars(module).get("__file__") or "") if hasattr(module, "__dict__") else Path()
+        if source.name == f"{name}.py" and source.parent.resolve() in homes - {folder.resolve()}:
+            shutil.copyfile(source, folder / source.name)
 
 
 def preview_path(folder: Path, step: int) -> Path:

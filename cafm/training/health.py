@@ -16,15 +16,20 @@ logger = logging.getLogger(__name__)
 
 class Health:
     def __init__(self, experiment: Experiment, players: dict[str, Player], step: int) -> None:
-        self.players, self.updates = players, experiment.updates
+        self.players, self.updates, self.steps = players, experiment.updates, experiment.run.steps
         run = experiment.run
         first, *second = islice((s for s in range(run.steps) if run.schedule(s) == GENERATOR), 2)
         has_warmup = first > 0 and (not second or first >= second[0] - first)
         self.warmup_end = first if has_warmup and step <= first else None
 
+    def stumbling(self) -> bool:
+        """Whether a player's last two updates were skipped. Such a state must not displace a good checkpoint."""
+        return any(player.failures >= 2 for player in self.players.values())
+
     def check(self, step: int, row: Row) -> None:
         for name, player in self.players.items():
-            if (failures := int(player.failures)) >= min(PATIENCE, self.updates[name]):
+            limit = min(PATIENCE if step < self.steps else 2, self.updates[name])
+            if (failures := int(player.failures)) >= limit:
                 raise Diverged(
                     f"The run has diverged: at step {step}, the {name}'s loss or gradient had not been finite "
                     f"for {failures} updates. None of them reached the weights, and the last checkpoint is kept. "

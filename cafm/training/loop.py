@@ -52,15 +52,18 @@ def run_loop(
                 logs.write(done, row)
                 health.check(done, row)
                 checkpoints.wait(only_if_done=True)
-            if saving:
+            if saving and not health.stumbling():
                 logs.flush()
                 progress.data = world.gather(batches.state())
                 checkpoints.save(progress, trainer.state(), afterwards=outputs.model_writer())
-            if signal and done < run.steps:
-                checkpoints.wait()
-                logger.warning(f"Saved at step {done} and stopped. Repeat the command to resume.")
-                raise Interrupted(signal)
+            if signal:
+                break
             if outputs.previews_at(done):
                 logs.picture(done, outputs.preview(done))
-    checkpoints.wait()
+
+        checkpoints.wait()
+        if (signal := signalled()) and checkpoints.step == progress.step:
+            logger.warning(f"Saved at step {progress.step} and stopped. Repeat the command to resume.")
+        if signal:
+            raise Interrupted(signal)
     outputs.finish(progress)

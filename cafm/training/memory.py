@@ -16,10 +16,11 @@ from cafm.contracts.training import GENERATOR, Batch
 from cafm.derivatives import attention
 from cafm.derivatives.staged import prepare
 from cafm.network import StagedNetwork
+from cafm.parallel.layout import ranks_in_a_copy
 from cafm.precision import autocast, storage_type
 from cafm.training.costs import parameter_count
 from cafm.training.experiment import Experiment
-from cafm.weights.tensors import CPU, allocate
+from cafm.weights.tensors import CPU, allocate, cast
 
 REAL_BATCH = 8  # networks that already hold their weights are run for real, on at most this many samples
 
@@ -44,7 +45,7 @@ def estimate(experiment: Experiment, ranks: int, ranks_per_node: int = 8) -> Mem
     copies = {p: 2 + (experiment.optimizers[p].betas[0] > 0) + (p == GENERATOR) for p in counts}
     kept = sum(counts[player] * copies[player] for player in counts)
     if execution.parallel == "fsdp" and ranks > 1:
-        shards = execution.shard_ranks or min(ranks, ranks_per_node)
+        shards = ranks_in_a_copy(execution.shard_ranks, ranks, min(ranks, ranks_per_node))
         state = (kept + max(counts.values())) / shards + max(
             map(_gathered_at_once, experiment.models.values())
         )
@@ -76,7 +77,7 @@ def _activations(experiment: Experiment, micro_batch: int) -> float:
     t, *target = (time.to(dtype) for time in (times if isinstance(times, tuple) else [times]))
     condition = example_condition(data.conditioner, count, CPU)
     for model in models.values():
-        model.to(dtype)
+        cast(model, dtype)
         if experiment.execution.recompute:
             prepare(model, recompute=True, compiled=False)
 
@@ -92,7 +93,9 @@ def _activations(experiment: Experiment, micro_batch: int) -> float:
                 parameter.grad = torch.empty_like(parameter)  # counted as state
             with _Tally() as tally:
                 with autocast(run.precision, CPU), attention.using(experiment.execution.attention):
-                    terms = run.objective(player, models, Batch(x, x + 1, t, condition, *target), 0).terms
+                    terms = run.objective(
+                        player, models, Batch(x, x + 1, t, condition, next(iter(target), None)), 0
+                    ).terms
                 torch.stack(list(terms.values())).sum().backward()
             peaks.append(tally.peak)
     return max(peaks) * micro_batch / count

@@ -28,9 +28,7 @@ class Outputs:
         self.previews = Previews(experiment.data, self.model, experiment.execution.previews)
         self.card = card_of(self.model)
         json.dumps(self.card)  # a component that cannot be stored must fail now, not at the first save
-        self.evaluation = (
-            self.run.evaluation if self.run.evaluation and self.run.evaluation.reference else None
-        )
+        self.evaluation = experiment.evaluation
         self.scores: dict[int, Scores] = {}
         if self.evaluation:
             self.evaluation.prepare(self.model)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from cafm.config.config import Config
-from cafm.errors import UsageError
+from cafm.errors import UsageError, require
 from cafm.parallel.world import World
 from cafm.randomness import seeded
 from cafm.training import folder as files
@@ -17,6 +17,7 @@ from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.loop import run_loop
 from cafm.training.trainer import Trainer
+from cafm.weights.files import MODEL_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +26,7 @@ def train_run(config: Config, folder: Path, world: World, strict: bool = True) -
     config.require_complete()
     saved, resuming = world.on_first(lambda: (files.saved_config(folder), bool(saved_checkpoints(folder))))
     experiment = assemble(config, saved if resuming else None, strict)
-    experiment.micro_batch(
-        world.size
-    )  # refuses a batch that the ranks cannot share, before anything is written
+    description = outline(experiment, world.size)  # refuses a batch that the ranks cannot share
     effective = experiment.usage.effective()
     with files.exclusive(folder, world):
         if saved := world.on_first(lambda: files.saved_config(folder)):  # again, now that nobody else writes
@@ -36,7 +35,12 @@ def train_run(config: Config, folder: Path, world: World, strict: bool = True) -
         if saved and summary and summary["steps"] == experiment.run.steps:
             logger.info(f"{folder} is complete. A larger STEPS extends it.")
             return
-        logger.info(f"{folder}: {outline(experiment, world.size)}")
+        require(
+            world.on_first(lambda: bool(saved_checkpoints(folder)) or not (folder / MODEL_FILE).exists()),
+            f"{folder} has a model but no checkpoint to continue from. To go on from its weights, set "
+            f"INIT={folder} and choose another folder with --out.",
+        )
+        logger.info(f"{folder}: {description}")
         with _explaining_memory(experiment, world), seeded(world.device, experiment.run.seed):
             checkpoints = Checkpoints(folder, world, experiment.execution.keep)
             progress = checkpoints.latest() or Progress()

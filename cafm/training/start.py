@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cafm.contracts.training import GENERATOR
+from cafm.network import StagedNetwork
 from cafm.registry import spec_of
 from cafm.training.experiment import Experiment
 from cafm.weights.files import Stored, read_weights
@@ -64,9 +65,9 @@ def _for_generator(start: Stored, network: nn.Module, experiment: Experiment) ->
 
 def _for_discriminator(generator: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
     """G's tensors of the same name and shape, except its readout."""
-    values = {}
+    values, readout = {}, network.readout if isinstance(network, StagedNetwork) else ()
     for name, tensor in tensors_of(network).items():
-        if name not in generator or name.startswith(getattr(network, "readout", ())):
+        if name not in generator or name.startswith(readout):
             continue
         value = generator[name]
         if value.ndim > 1 and tensor.shape == (len(value), 2 * value.shape[1], *value.shape[2:]):

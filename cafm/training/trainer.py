@@ -20,7 +20,7 @@ from cafm.training.costs import worth_compiling
 from cafm.training.experiment import Experiment
 from cafm.training.player import Player
 from cafm.training.start import fill_networks
-from cafm.weights.tensors import allocate, local, tensors_of
+from cafm.weights.tensors import allocate, cast, local, tensors_of
 
 Numbers = dict[str, Tensor]  # scalars, left on the device until they are logged
 
@@ -40,18 +40,14 @@ class Trainer:
 
         average: Any = copy.deepcopy(models[GENERATOR]).eval().requires_grad_(False)  # before any sharding
         for model in (*models.values(), average):
-            self.layout.arrange(model.to(self.dtype), trained=model is not average)
+            self.layout.arrange(cast(model, self.dtype), trained=model is not average)
         for network in (*(network for _, network in experiment.networks), average.network):
             allocate(network, world.device)
         for module in (*models.values(), self.run.objective):
             if isinstance(module, nn.Module):
-                module.to(world.device, self.dtype)
+                cast(module, self.dtype).to(world.device)
         if not resuming:
             fill_networks(experiment)
-            for ours, theirs in zip(
-                *(tensors_of(m).values() for m in (average, models[GENERATOR])), strict=True
-            ):
-                local(ours).copy_(local(theirs))
 
         self.players = {
             name: Player(
@@ -63,6 +59,10 @@ class Trainer:
             )
             for name, model in models.items()
         }
+        if not resuming:  # only now, since DDP has just made the ranks' weights equal
+            weights = tensors_of(models[GENERATOR])
+            for name, tensor in tensors_of(average).items():
+                local(tensor).copy_(local(weights[name]))
         self.model = Model(
             average, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling
         )
@@ -78,7 +78,14 @@ class Trainer:
             times = self.run.times(len(x), device)
             t, *target = (time.to(self.dtype) for time in (times if isinstance(times, tuple) else [times]))
             noise = torch.empty_like(x).normal_(std=self.noise_scale)
-            yield Batch(x.to(self.dtype), noise.to(self.dtype), t, condition, *target)
+            yield Batch(
+                x.to(self.dtype),
+                noise.to(self.dtype),
+                t,
+                condition,
+                next(iter(target), None),
+                self.noise_scale,
+            )
 
     def step(self, step: int, batches: Iterable[Batch]) -> tuple[str, list[Numbers]]:
         """Update the player whose turn it is. Returns its name and what there is to log."""

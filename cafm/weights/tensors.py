@@ -1,7 +1,7 @@
 """Moves tensors into and out of modules, whether those are plain, wrapped, sharded or still on the meta device."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +40,25 @@ def gathered(module: nn.Module, keep: bool = True) -> dict[str, Tensor]:
 
 
 def construct(cls: type, build: Callable[[], nn.Module]) -> nn.Module:
-    """Build on the meta device if the network can fill its tensors one by one later."""
-    with torch.device("meta") if hasattr(cls, "initialize") else nullcontext():
-        return build()
+    """Build on the meta device if the network can fill all of its tensors one by one later."""
+    if _initializes(cls):
+        with torch.device("meta"):
+            network = build()
+        if {name for name, _ in network.named_buffers()} <= network.state_dict().keys():
+            return network
+    return build()
+
+
+def _initializes(cls: Any) -> bool:
+    return hasattr(cls, "initialize") and list(inspect.signature(cls.initialize).parameters)[1:] == [
+        "name",
+        "tensor",
+    ]
+
+
+def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Unlike `module.to(dtype)`, this leaves complex buffers complex."""
+    return module.double() if dtype == torch.float64 else module.float()
 
 
 def allocate(network: nn.Module, device: torch.device) -> None:
@@ -54,7 +70,7 @@ def allocate(network: nn.Module, device: torch.device) -> None:
 
 def fresh_value(network: Any, name: str, like: Tensor, *position: int | str) -> Tensor | None:
     """A tensor's initial value, the same on every rank; None if the constructor has set it already."""
-    if not hasattr(network, "initialize"):
+    if not _initializes(type(network)):
         return None
     value = torch.empty(like.shape, dtype=like.dtype)
     with seeded(CPU, *position, name):

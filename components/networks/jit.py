@@ -28,6 +28,8 @@ class JiT(Transformer):
     discriminator's last block skip unread tokens.
     """
 
+    set_by_size = ("depth", "width", "heads", "bottleneck", "context_start")
+
     def __init__(
         self,
         shape: tuple[int, ...],

@@ -27,6 +27,8 @@ class SiT(Transformer):
     the output as the released weights do. `shortcut` lets a discriminator's last block skip unread tokens.
     """
 
+    set_by_size = ("depth", "width", "heads")
+
     def __init__(
         self,
         shape: tuple[int, ...],

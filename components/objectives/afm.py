@@ -50,7 +50,9 @@ class AFM(Adversarial, nn.Module):
         s, t, condition = batch.t, batch.target, batch.condition
         assert t is not None
         x_s, _ = interpolate(generator.interpolant, batch.x, batch.noise, s)
-        real, _ = interpolate(generator.interpolant, batch.x, torch.randn_like(batch.noise), t)
+        real, _ = interpolate(
+            generator.interpolant, batch.x, batch.noise_scale * torch.randn_like(batch.noise), t
+        )
         with torch.set_grad_enabled(player == GENERATOR):
             move = per_sample(t - s, x_s) * generator(x_s, s, condition, t)
         fake = x_s + move

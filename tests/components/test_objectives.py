@@ -6,7 +6,8 @@ from torch.nn.functional import softplus
 from cafm import UsageError, make
 from cafm.components.objectives.afm import GradientNormalizer
 from cafm.contracts.data import Cursor
-from cafm.contracts.training import Batch
+from cafm.contracts.training import Batch, Losses
+from cafm.generator import Generator
 from cafm.training.costs import parameter_count
 from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, TINY, TinyBuilder, labels, randomized, trainer_for
 
@@ -22,7 +23,7 @@ def batch_for(name, discrete=False):
 
 @pytest.mark.parametrize("metric", [None, [[2, 1, 0], [1, 2, 0], [0, 0, 3]]])
 def test_flow_matching_under_a_metric(metric):
-    objective, (x, noise, t, condition, _) = make("FM", metric=metric), batch_for("MLP")
+    objective, (x, noise, t, condition, *_) = make("FM", metric=metric), batch_for("MLP")
     models = objective.models(TinyBuilder("MLP"))
     error = models["generator"](torch.lerp(x, noise, t[:, None]), t, condition) - (noise - x)
     matrix = torch.tensor(metric).float() if metric else torch.eye(3)
@@ -48,7 +49,7 @@ def test_only_a_positive_definite_metric_is_taken(metric):
 
 @pytest.mark.parametrize("name", TINY)
 def test_separate_and_naive_logits(name):
-    x, w, t, condition, _ = batch_for(name)
+    x, w, t, condition, *_ = batch_for(name)
     separate, naive = (randomized(make(kind, build=TinyBuilder(name))) for kind in ("Separate", "Naive"))
     expected = (separate.slope(x, t, condition) * w).flatten(1).sum(1) + separate.offset(x, t, condition)
     torch.testing.assert_close(separate(x, t, condition, torch.stack([x, w])).logits[1], expected)
@@ -63,17 +64,44 @@ def test_reverse_mode_refuses_batch_norm():
         make("JVP", build=builder)
 
 
+def test_batch_norm_works_in_forward_mode():
+    class Normed(nn.Sequential):
+        def forward(self, x, t, condition):
+            return super().forward(x)[:, 0]
+
+    builder = TinyBuilder("MLP")
+    builder.discriminator = lambda: Normed(nn.BatchNorm1d(3))
+    x, w, t, condition, *_ = batch_for("MLP")
+    assert make("JVP", build=builder, mode="forward")(x, t, condition, w[None]).logits.isfinite().all()
+
+
+def test_what_would_broadcast_is_refused():
+    class Column(nn.Module):
+        def forward(self, x, t, condition):
+            return x[:, :1] * t[:, None]
+
+    builder = TinyBuilder("MLP")
+    builder.discriminator = Column
+    x, w, t, condition, *_ = batch_for("MLP")
+    with pytest.raises(UsageError, match=r"must return the shape \(4,\), not \(4, 1\)"):
+        make("JVP", build=builder)(x, t, condition, w[None])
+    with pytest.raises(UsageError, match="must return that of x"):
+        Generator(Column(), make("Linear"))(x, t, condition)
+    with pytest.raises(UsageError, match="must be a scalar"):
+        Losses({"forgot_the_mean": t})
+
+
 def test_afm_losses_and_its_normalised_gradient():
     regularizers = [make("OptimalTransport", weight=0.25), make("Centering", weight=0.01)]
     objective = make("AFM", contrastive=make("Relativistic"), regularizers=regularizers)
     models = {name: randomized(model) for name, model in objective.models(TinyBuilder("MLP")).items()}
     generator, discriminator = models.values()
-    batch = x, noise, s, condition, t = batch_for("MLP", discrete=True)
+    batch = x, noise, s, condition, t, _ = batch_for("MLP", discrete=True)._replace(noise_scale=2)
 
     x_s = torch.lerp(x, noise, s[:, None])
     fake = x_s + (t - s)[:, None] * generator(x_s, s, condition, t)
     torch.manual_seed(1)
-    real_logit = discriminator(torch.lerp(x, torch.randn_like(x), t[:, None]), t, condition)
+    real_logit = discriminator(torch.lerp(x, 2 * torch.randn_like(x), t[:, None]), t, condition)
     fake_logit = discriminator(fake, t, condition)
     adversarial = softplus(real_logit - fake_logit).mean()
     transport = 0.25 * ((fake - x_s).square().mean(1) / (s - t).clamp(min=0.001)).mean()

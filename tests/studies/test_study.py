@@ -1,4 +1,5 @@
 import csv
+import shutil
 import statistics
 
 import pytest
@@ -76,8 +77,21 @@ def test_a_study_tabulates_grids_seeds_and_failures_and_redoes_only_what_is_brok
     assert_identical(final_state(folder / grid[0]), before)
     assert (folder / grid[0] / "model.safetensors").exists()
     assert (folder / grid[1] / "model.safetensors").stat().st_mtime_ns == untouched
-    with pytest.raises(UsageError, match="that run has grown to 14"):
+    with pytest.raises(UsageError, match="cannot grow"):
         cafm.train(study, ["fm/STEPS=14"], folder)
+    moved = folder.rename(tmp_path / "moved")
+    assert results(cafm.train(study, out=moved)) == rows
+    for seed in (1, 2):
+        shutil.rmtree(moved / f"fm-seed={seed}")
+    with pytest.raises(UsageError, match="has changed since"):
+        cafm.train(study, ["fm/Optimizer.rate=0.1"], moved)
+
+
+def test_runs_scored_against_different_references_get_separate_tables(study, tmp_path, capsys):
+    grid = "fm/Trial.grid={'DATA': [@Ring(), @Checkerboard()]}"
+    folder = cafm.train(study, ["Study.runs=['fm']", "Study.seeds=None", grid], tmp_path / "out")
+    assert capsys.readouterr().out.count("precision") == 2
+    assert len({row["reference"] for row in results(folder).values()}) == 2
 
 
 def lengths(file, *overrides):
@@ -109,6 +123,11 @@ def test_the_command_line_outranks_a_runs_bindings_which_outrank_those_for_all(s
         ("cafm/Trial.grid={'R1.weight': [1, 2]}", "R1.weight has no effect"),
         ("cafm/Trial.grid={'STEPS': [9, 9]}", "twice"),
         ("cafm/Trial.init=orphan", "not before it"),
+        ("Optimizer.rate=1", r"takes precedence.*in the run cafm"),
+        ("cafm/Run.seed=5", "SEED has no effect"),
+        ("cafm/INIT=elsewhere", "needs cafm/Trial.init = None"),
+        ("fm/Run.interpolant=@GVP()", "trained on the interpolant GVP"),
+        ("Study.held_out=nowhere", "held_out cannot be scored"),
         ("SEED=3", "varies SEED"),
         ("orphan/BATCH=0", "In the run orphan"),
     ],

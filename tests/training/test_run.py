@@ -16,6 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import cafm
 from cafm import UsageError
 from cafm.cli import main
+from cafm.config.config import Config
+from cafm.config.usage import differences
 from cafm.errors import Diverged, Interrupted
 from cafm.training import checkpoints
 from cafm.training.logs import read_metrics
@@ -102,6 +104,40 @@ def test_a_folder_of_something_else_is_left_alone(tmp_path):
     (tmp_path / "config.gin").write_text("STEPS = 3")
     with pytest.raises(UsageError, match="something else"):
         train(tmp_path)
+
+
+def test_a_model_without_checkpoints_is_never_trained_over(copied):
+    shutil.rmtree(copied / "checkpoints")
+    with pytest.raises(UsageError, match="no checkpoint to continue from"):
+        train(copied, "STEPS=13")
+
+
+def test_paths_may_be_respelt_and_signatures_are_neither_stored_nor_compared(unbroken):
+    def config(*overrides):
+        return Config.load([CAFM], overrides)
+
+    assert not differences(config(f"INIT={unbroken}"), config(f"INIT={unbroken}/samples/../"))
+    first, second = (config(f"DATA=a.tar::http://127.0.0.1/b.tar?sig={secret}") for secret in ("one", "two"))
+    assert not differences(first, second) and "sig" not in first.text()
+
+
+def test_a_run_that_blows_up_near_its_end_is_not_finished_and_keeps_its_good_checkpoint(
+    tmp_path, monkeypatch
+):
+    at_step(monkeypatch, 5, lambda batch: batch._replace(x=batch.x * torch.inf))
+    with pytest.raises(Diverged):
+        train(tmp_path, "Execution.keep=1")
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000004"]
+    assert not (tmp_path / "summary.json").exists()
+
+
+def test_a_signal_at_the_last_step_still_stops(tmp_path, unbroken, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        at_step(patch, 11, lambda batch: os.kill(os.getpid(), signal.SIGTERM))
+        train(tmp_path)
+    assert (train(tmp_path) / "model.safetensors").read_bytes() == (
+        unbroken / "model.safetensors"
+    ).read_bytes()
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path):

@@ -21,6 +21,7 @@ from tests.helpers import (
     ON_DIGITS,
     SHORT,
     SHORT_CAFM,
+    experiment_for,
     final_state,
     labels,
     parity,
@@ -175,12 +176,20 @@ def sit_run(tmp_path_factory):
         (["Run.network=@SiT", "SiT.depth=3"], "SiT.depth is 3, but the weights in .* need 2"),
         (["Run.network=@SiT", "SiT.prediction=data"], "need 'velocity'"),
         (["Run.network=@SiT", "Data.source=@Ring()"], r"shaped \(1, 14, 14\)"),
+        (["Run.network=@SiT", "Sampling.noise_scale=2"], "noise_scale = 1"),
         (["Run.network=@SiT", "Run.interpolant=@GVP()"], "trained on the interpolant Linear"),
     ],
 )
 def test_weights_of_another_model_are_refused(sit_run, overrides, message):
     with pytest.raises(UsageError, match=message):
         trainer_for("gin/small/cafm.gin", f"INIT={sit_run}", *overrides)
+
+
+def test_a_discriminator_may_have_a_size_of_its_own(sit_run):
+    experiment = experiment_for(
+        "gin/small/cafm.gin", f"INIT={sit_run}", "Run.network=@SiT", "discriminator/SiT.size=S"
+    )
+    assert [len(network.blocks) for _, network in experiment.networks] == [2, 12]
 
 
 def test_afm_starts_as_the_flow_model_that_it_is_given(sit_run):
