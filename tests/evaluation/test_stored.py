@@ -8,7 +8,7 @@ from PIL import Image
 
 import cafm
 from cafm.data.locate import BUILT_IN
-from cafm.evaluation.samples import shown_parts
+from cafm.data.remote import shown
 from cafm.evaluation.stored import open_samples
 from cafm.sampling.share import Share
 
@@ -97,7 +97,7 @@ def test_foreign_shards_are_scored_whatever_their_labels(tmp_path):
 
 
 def test_names_hold_no_signature():
-    assert shown_parts("a?.tar::http://127.0.0.1/b.tar?key=secret") == "a?.tar::http://127.0.0.1/b.tar"
+    assert shown("a?.tar::http://127.0.0.1/b.tar?key=secret") == "a?.tar::http://127.0.0.1/b.tar"
     with pytest.raises(cafm.UsageError, match=r"Download http://127.0.0.1/a.npz, and"):
         everything("http://127.0.0.1/a.npz?key=secret")
 
