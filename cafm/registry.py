@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import walk_packages
 from typing import Any, TypeVar, get_type_hints
@@ -194,6 +195,11 @@ def _source(cls: type) -> Path:
 
 @cache
 def _import_builtins() -> None:
+    require(
+        find_spec("cafm.components"),
+        "This copy of cafm has no components, because it was cloned without symbolic links. "
+        "Clone it again with `git clone -c core.symlinks=true`.",
+    )
     package = import_module("cafm.components")
     for module in walk_packages(package.__path__, f"{package.__name__}."):
         import_module(module.name)

@@ -50,7 +50,11 @@ class Labels:
             hint = suggest(condition, self.class_names)
             require(condition.isdecimal(), f"This model has no class named {condition!r}.{hint}")
         number = int(condition)
-        require(0 <= number <= self.classes, f"There is no class {number}: use 0 to {self.classes - 1}.")
+        # From Python, the number of classes is "no class", as in the public checkpoints. Typed, it is a slip.
+        require(
+            0 <= number < self.classes + (not isinstance(condition, str)),
+            f"There is no class {number}: use 0 to {self.classes - 1}.",
+        )
         return number
 
 

@@ -32,7 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=int, metavar="N", help="processes (default: one per core)")
 
     add = parser.add_argument_group("classes and captions").add_argument
-    add("--table", type=Path, metavar="FILE", help="a CSV or JSONL table with file_name and caption or label")
+    add(
+        "--table",
+        type=Path,
+        metavar="FILE",
+        help="a CSV or JSONL table with file_name and caption or label, or none",
+    )
     add("--labels", type=Path, metavar="FILE", help="the labels of an .npy or IDX file")
     add("--class-depth", type=int, metavar="N", help="the level of folders that are classes; 0 for none")
     add(

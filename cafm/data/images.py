@@ -54,6 +54,8 @@ def to_8_bits(image: Image.Image) -> Image.Image:
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
             raise Unreadable(f"its values lie outside 0 to {white}")
+        if white > 1 and 0 < values.max() < 4096:  # 8 or 12 bits in a wider file
+            raise Unreadable(f"it would be black: its values reach {values.max()} of 65535. Rescale it first")
         return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:

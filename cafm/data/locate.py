@@ -40,17 +40,23 @@ class Location:
 def locate(data: str | Sequence[str]) -> Location:
     """The shards that `data` names, with what the manifests beside them say. `::` joins several parts."""
     manifest_in = cache(_manifest_in)
-    listed = cache(lambda folder: {s.name: s for s in m.shards} if (m := manifest_in(folder)) else {})
+    listed = cache(lambda *place: {s.name: s for s in m.shards} if (m := manifest_in(*place)) else {})
     shards: list[Shard] = []
     described: dict[str, Manifest | None] = {}
     for part in data.split("::") if isinstance(data, str) else data:
         for name in _expand(part.strip()):
             folder, file = _split(name)
-            names = [name] if file else [f"{folder}/{f}" for f in listed(folder) or _shards_in(folder)]
+            query = name.removeprefix(shown(name))  # a signature, which the manifest and shards need too
+            manifest = manifest_in(folder, query)
+            names = (
+                [name]
+                if file
+                else [f"{folder}/{f}{query}" for f in listed(folder, query) or _shards_in(folder)]
+            )
             for path in names:
-                entry = listed(folder).get(_split(path)[1])
+                entry = listed(folder, query).get(_split(path)[1])
                 shards.append(_checked(replace(entry, name=path) if entry else Shard(path)))
-                described[folder if entry else path] = manifest_in(folder) if entry else None
+                described[folder if entry else path] = manifest if entry else None
     require(shards, "DATA names no shards.")
     (first, manifest), *others = described.items()
     for other, its in others:
@@ -134,11 +140,11 @@ def _split(name: str) -> tuple[str, str]:
     return str(path.parent), "" if path.name == NAME else path.name
 
 
-def _manifest_in(folder: str) -> Manifest | None:
+def _manifest_in(folder: str, query: str) -> Manifest | None:
     name = f"{folder}/{NAME}"
     if is_url(folder):
         try:
-            with open_url(name, pauses=(0, 0.5, 2)) as file:  # a wrong address should fail soon
+            with open_url(name + query, pauses=(0, 0.5, 2)) as file:  # a wrong address should fail soon
                 return Manifest.parse(file.read(MAX_MANIFEST_BYTES), name)
         except NotServed:
             return None
@@ -152,7 +158,10 @@ def _manifest_in(folder: str) -> Manifest | None:
 
 
 def _shards_in(folder: str) -> list[str]:
-    require(not is_url(folder), f"There is no {folder}/{NAME}. Name the shards, as in …/{{000..127}}.tar.")
+    require(
+        not is_url(folder),
+        f"{folder}/{NAME} is missing or forbidden. Name the shards, as in …/{{000..127}}.tar.",
+    )
     names = sorted(path.name for path in Path(folder).iterdir() if is_shard(path.name))
     require(names, f"{folder} holds no shards. Make them with: cafm pack {folder} OUT --size N")
     return names
@@ -160,12 +169,15 @@ def _shards_in(folder: str) -> list[str]:
 
 def _checked(shard: Shard) -> Shard:
     if not is_url(shard.name):
-        require(Path(shard.name).is_file(), f"The shard {shard.name} is missing. Copy or pack it again.")
+        require(
+            Path(shard.name).is_file(),
+            f"The shard {shard.name} is missing. Copy it again, or remove the folder and pack anew.",
+        )
         size = Path(shard.name).stat().st_size
         require(
             shard.bytes in (None, size),
             f"The shard {shard.name} has {size} bytes, but its manifest says {shard.bytes}: "
-            "it is cut or was replaced. Copy or pack it again.",
+            "it is cut or was replaced. Copy it again, or remove the folder and pack anew.",
         )
     return shard
 

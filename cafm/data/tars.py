@@ -55,6 +55,7 @@ def decompressor(name: str) -> Callable[..., Any] | None:
 def read_records(file: IO[bytes], shard: str, skip_payloads: bool = False) -> Iterator[Record]:
     """Every sample up to the tar's closing block. Skipped payloads, which need seeking, come out empty."""
     record = None
+    extras: list[tuple[str, bytes]] = []
     try:
         for name, data, start, end in _members(file, skip_payloads):
             key, field = base_plus_ext(name)
@@ -65,19 +66,37 @@ def read_records(file: IO[bytes], shard: str, skip_payloads: bool = False) -> It
                 continue
             if record is None or key != record.key:
                 if record:
-                    yield record
-                record = Record(shard, key, {}, start)
-            if extension in record.members and (extension in PAYLOADS or "." not in field):
-                raise UsageError(
-                    f"{shard} has several .{extension} files for the sample {key}, because a sample's name "
-                    "ends at its first dot. Unpack the shard and run `cafm pack` on the folder."
-                )
-            record.members.setdefault(extension, data)
+                    yield _completed(record, extras)
+                record, extras = Record(shard, key, {}, start), []
+            if "." in field:
+                extras.append((extension, data))
+            elif extension in record.members:
+                raise _ambiguous(record, extension)
+            else:
+                record.members[extension] = data
             record.end = end
     except (EOFError, ValueError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise UsageError(f"The shard {shard} is cut or damaged ({error}). Copy or pack it again.") from error
     if record:
-        yield record
+        yield _completed(record, extras)
+
+
+def _completed(record: Record, extras: list[tuple[str, bytes]]) -> Record:
+    """Members such as `a.depth.png` or `a.alt.txt` count only where the sample has no plain one."""
+    has_payload = not extras or not PAYLOADS.isdisjoint(record.members)
+    for extension, data in extras:
+        if extension in PAYLOADS and not has_payload and extension in record.members:
+            raise _ambiguous(record, extension)
+        if extension in NOTES or not has_payload:
+            record.members.setdefault(extension, data)
+    return record
+
+
+def _ambiguous(record: Record, extension: str) -> UsageError:
+    return UsageError(
+        f"{record.shard} has several .{extension} files for the sample {record.key}, because a sample's name "
+        "ends at its first dot. Unpack the shard and run `cafm pack` on the folder."
+    )
 
 
 def write_record(file: IO[bytes], key: str, members: Mapping[str, bytes]) -> None:

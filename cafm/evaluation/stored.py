@@ -19,7 +19,6 @@ from numpy.lib import format as npy
 from cafm.contracts.data import Source
 from cafm.data import images
 from cafm.data.locate import BUILT_IN, locate
-from cafm.data.manifest import NAME, Manifest
 from cafm.data.packing import folders
 from cafm.data.packing.classes import number_classes
 from cafm.data.packing.sources import holds_shards
@@ -56,7 +55,7 @@ def open_samples(what: Stored, size: int | None, channels: int | None, endless: 
         require(not is_run(path), f"{path} is the folder of a run or a study, where samples are needed.")
         if path.suffix.lower() == ".npz":
             return Archive(path)
-        if os.path.isdir(path) and not _is_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
+        if os.path.isdir(path) and not holds_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
             record = Record.read(path)
             return _sampled(path, record, size, channels) if record else Folder(path, size, channels)
         require(
@@ -69,13 +68,6 @@ def open_samples(what: Stored, size: int | None, channels: int | None, endless: 
         with suppress(UsageError):  # any other fault comes up again below
             return _shards(shards(size=size))
     return _shards(shards(size=size, classes=0))  # few scores need labels, and these cannot be numbered
-
-
-def _is_shards(folder: Path) -> bool:
-    """Pictures that were saved beside packed shards must not be scored in their place."""
-    manifest = folder / NAME
-    packed = manifest.is_file() and Manifest.parse(manifest.read_bytes(), str(manifest))
-    return bool(packed) or holds_shards(folder)
 
 
 def _shards(source: Any) -> Samples:
@@ -105,6 +97,7 @@ def _sampled(folder: Path, record: Record, size: int | None, channels: int | Non
         samples.count == record.count, f"{folder} has {samples.count} samples in place of {record.count}."
     )
     samples.name, samples.protocol, samples.seed = str(folder), record.protocol, record.seed
+    samples.class_names = record.class_names
     return samples
 
 

@@ -16,7 +16,7 @@ from cafm.evaluation.scores import Scores, aligned, as_text, require_comparable
 from cafm.files import replacing
 from cafm.model import Model
 from cafm.parallel.world import World
-from cafm.sampling.job import weights_digest
+from cafm.sampling.job import model_digest
 from cafm.weights.files import card_of
 
 Cell = tuple[str, float]  # a model's name and a guidance scale
@@ -35,7 +35,7 @@ def sweep(
     for name in dict.fromkeys(name for name, _ in models):
         variants = {cell: model for cell, model in models.items() if cell[0] == name}
         shared = next(iter(variants.values()))  # the variants have one generator
-        identity = weights_digest(shared), card_of(shared) | {"sampling": None}  # no tensor tells its heads
+        identity = model_digest(shared), card_of(shared) | {"sampling": None}
         shared.to(device)
         for cell, model in variants.items():
             key = digest(*identity, evaluation.prepare(model))[:12]

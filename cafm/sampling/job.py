@@ -47,13 +47,14 @@ def write_samples(
     )
     labels = model.conditioner.parse(conditions).get("label", None) if model.conditioner.classes else None
     record = Record(
-        model=weights_digest(model),
+        model=model_digest(model),
         format=format,
         count=count,
         seed=seed,
         protocol=model.protocol() | _chosen(model, conditions, seed),
         conditions=digest(*conditions) if labels is None else digest(labels),
         labels=None if labels is None else labels.tolist(),
+        class_names=list(getattr(model.conditioner, "class_names", ())),
     )
     store = ImageStore(folder, record) if format == "png" else ArchiveStore(folder, record)
     lock = FileLock(folder / LOCK, timeout=0)
@@ -67,8 +68,10 @@ def write_samples(
     return store.result
 
 
-def weights_digest(model: Model) -> str:
-    return digest(*model.generator.state_dict().values())
+def model_digest(model: Model) -> str:
+    """With the network's settings, since no tensor tells its number of heads."""
+    settings = getattr(model.generator.network, "_spec", None)
+    return digest(*model.generator.state_dict().values(), settings and settings.to_json()["arguments"])
 
 
 def _chosen(model: Model, conditions: Sequence[Condition], seed: int) -> dict[str, str]:

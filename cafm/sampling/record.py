@@ -1,7 +1,7 @@
 """The file in which a folder of samples says how they were drawn."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ Format = Literal["grid", "png", "npz"]
 
 @dataclass(frozen=True)
 class Record:
-    model: str  # a digest of the weights
+    model: str  # a digest of the weights and of how they are used
     format: Format
     count: int
     seed: int
@@ -24,6 +24,7 @@ class Record:
     conditions: str  # a digest
     labels: list[int] | None  # each sample's class
     finished: bool = False
+    class_names: list[str] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         write_text(folder / NAME, json.dumps({"version": VERSION, **asdict(self)}) + "\n")

@@ -14,6 +14,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, file = self.server, self.server.folder / self.path[1:].partition("?")[0]
+        if file.parent.name == "signed" and not self.path.endswith("?key=1"):
+            return self.send_error(403)
         if not file.is_file():
             return self.send_error(404)
         server.requests += 1
@@ -84,6 +86,9 @@ def test_a_packed_folder_is_served_and_packed_again_by_its_url(server):
     assert shards(f"{server.url}/p").info == shards(server.folder / "p").info
     assert pack(f"{server.url}/p/", server.folder / "again") == 0
     assert sorted(numbers_in(everything(server.folder / "again"))) == list(range(12))
+    (server.folder / "p").rename(server.folder / "signed")
+    assert sorted(numbers_in(everything(f"{server.url}/signed/?key=1"))) == list(range(12))
+    assert shards(f"{server.url}/signed/shard-000000.tar?key=1").info.count == 5
 
 
 @pytest.mark.parametrize(("workers", "stop"), [(0, 0), (0, 1), (0, 7), (0, 9), (2, 5)])

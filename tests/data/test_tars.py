@@ -35,3 +35,11 @@ def test_names_that_would_merge_are_refused(tmp_path):
     data = write_tar(tmp_path / "a.tar", [("a.v1.jpg", b"1"), ("a.v2.jpg", b"2")]).read_bytes()
     with pytest.raises(UsageError, match="first dot"):
         records(data)
+
+
+def test_members_with_a_longer_extension_never_displace_the_plain_ones(tmp_path):
+    names = ["a.depth.png", "a.jpg", "a.mask.png", "a.alt.txt", "a.txt", "b.image.png"]
+    tar = write_tar(tmp_path / "a.tar", [(name, name.encode()) for name in names])
+    with tar.open("rb") as file:
+        members = [record.members for record in read_records(file, "a.tar")]
+    assert members == [{"jpg": b"a.jpg", "txt": b"a.txt"}, {"png": b"b.image.png"}]

@@ -18,7 +18,7 @@ from cafm.data.packing.items import Collection, Item, spool
 from cafm.errors import UsageError, require
 
 IMAGE_KEYS = ("images", "x", "imgs", "data", "x_train", "train_images", "arr_0")
-LABEL_KEYS = ("labels", "y", "targets", "label", "y_train", "train_labels", "arr_1")
+LABEL_KEYS = ("labels", "y", "targets", "target", "label", "y_train", "train_labels", "arr_1")
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 log = logging.getLogger(__name__)

@@ -2,13 +2,16 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from stat import S_ISREG
 
-from cafm.data.images import EXTENSIONS
+from PIL import Image
+
+from cafm.data.images import EXTENSIONS, FORMATS
 from cafm.data.packing.classes import imagenet_synsets
 from cafm.data.packing.items import Collection, Item
 from cafm.data.packing.tables import Row, read_table
@@ -17,18 +20,8 @@ from cafm.errors import require
 LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"})
 # Pictures too, so they are listed as unreadable, not passed over.
 PICTURES = EXTENSIONS | {
-    "heic",
-    "heif",
-    "avif",
-    "jxl",
-    "jp2",
-    "psd",
-    "svg",
-    "dng",
-    "cr2",
-    "nef",
-    "arw",
-    "exr",
+    *("heic", "heif", "avif", "jxl", "jp2", "psd", "svg", "exr"),
+    *("dng", "cr2", "cr3", "nef", "arw", "orf", "raf", "rw2", "jpg_large"),
 }
 SPLITS = frozenset({"val", "valid", "validation", "test"})
 
@@ -101,7 +94,7 @@ class Folder:
         while True:
             folders = [e.name for e in self._entries(prefix) if e.is_dir()]
             folders = [name for name in folders if next(self._pictures(f"{prefix}{name}/"), None)]
-            names = {name.lower() for name in folders}
+            names = {re.sub(r"[^a-z]+$", "", name.lower()) for name in folders}  # as in train2017
             require(
                 not (names & {"train", "training"} and names & SPLITS and len(names) <= 4),
                 f"{self.root / prefix} holds splits ({', '.join(sorted(folders))}). Pack one of them, "
@@ -122,7 +115,7 @@ class Folder:
             kind = entry.name.rpartition(".")[2].lower() if "." in entry.name else "(none)"
             if entry.is_dir():
                 yield from self._pictures(f"{prefix}{entry.name}/", (*parents, here))
-            elif kind in PICTURES:
+            elif kind in PICTURES or (kind == "(none)" and entry.is_file() and _looks_like_a_picture(entry)):
                 yield prefix + entry.name
             elif kind != "txt":
                 self.others[kind] += 1
@@ -130,6 +123,16 @@ class Folder:
     def _entries(self, prefix: str) -> Iterator[os.DirEntry[str]]:
         with os.scandir(self.root / prefix) as entries:
             yield from (e for e in entries if not e.name.startswith(".") and e.name.lower() not in LITTER)
+
+
+def _looks_like_a_picture(entry: os.DirEntry[str]) -> bool:
+    try:
+        Image.open(entry.path, formats=FORMATS).close()
+    except Image.UnidentifiedImageError:
+        return False
+    except (OSError, Image.DecompressionBombError):
+        pass  # it is listed with its problem later
+    return True
 
 
 def _sidecar(image: str) -> str | None:

@@ -12,7 +12,7 @@ from PIL import Image
 from cafm.data import images
 from cafm.data.images import Unreadable
 from cafm.data.locate import Location, is_shard, locate
-from cafm.data.manifest import NAME
+from cafm.data.manifest import NAME, Manifest
 from cafm.data.packing import tables
 from cafm.data.packing.arrays import array_collection, arrays_in, is_array_file
 from cafm.data.packing.classes import imagenet_synsets
@@ -41,8 +41,8 @@ def open_source(
     if path.is_file() and path.suffix.lower() in tables.SUFFIXES:
         return Folder(path.parent, out, class_depth or 0).collection(path)
     if path.is_dir() and not holds_shards(path):
-        if table := table or tables.table_in(path):
-            log.info("Reading %s.", table)
+        if table := None if table == Path("none") else table or tables.table_in(path):
+            log.info("Reading %s. To pack without it: --table none", table)
         return Folder(path, out, class_depth).collection(table)
     require(
         not path.is_file() or path.name == NAME or is_shard(path.name),
@@ -58,7 +58,9 @@ def open_source(
 
 
 def holds_shards(folder: Path) -> bool:
-    """An archive left beside the images that came out of it does not count."""
+    """An archive left beside the images that came out of it does not count, nor do pictures beside a pack."""
+    if (manifest := folder / NAME).is_file() and Manifest.parse(manifest.read_bytes(), str(manifest)):
+        return True
     shards = False
     for path in folder.iterdir():
         if not path.name.startswith((".", "_")) and (path.is_dir() or path.suffix[1:].lower() in PICTURES):
