@@ -11,7 +11,7 @@ from torch import Tensor
 from cafm.errors import UsageError, require
 from cafm.files import replacing
 from cafm.registry import rebuild
-from cafm.weights.files import Stored, read_weights
+from cafm.weights.files import Stored, read_weights, relocated
 from cafm.weights.load import generator_description
 from cafm.weights.pipeline_export import export_pipeline
 from cafm.weights.public import recognize
@@ -55,10 +55,15 @@ LAYOUTS = {
 
 
 def export(
-    run: Path, format: str, out: Path | None = None, unused_channels: bool = False, overwrite: bool = False
+    run: Path,
+    format: str,
+    out: Path | None = None,
+    unused_channels: bool = False,
+    overwrite: bool = False,
+    pipeline: str | None = None,
 ) -> tuple[Path, str]:
     """Write the averaged generator. Returns the file, and a sentence on how to use it."""
-    stored = read_weights(run)
+    stored = relocated(read_weights(run), pipeline)
     require(format == "sit" or not unused_channels, "--unused-channels is for --format sit.")
     if format == "diffusers":
         return export_pipeline(stored, out, overwrite)

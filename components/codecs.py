@@ -144,6 +144,11 @@ class VAE:
 
     def _fetch(self, method: str, **options: Any) -> Any:
         autoencoder = import_extra("diffusers", "latents").AutoencoderKL
+        require(
+            self._folder.exists() or not self._folder.is_absolute(),
+            f"The VAE {self.model} cannot be loaded: the folder is gone. "
+            "Give its new place as VAE.model, --decoder or --pipeline.",
+        )
         place = str(self._folder) if self._folder.is_dir() else self.model
         try:
             with warnings.catch_warnings():

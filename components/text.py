@@ -18,6 +18,7 @@ import cafm
 from cafm.contracts.data import Condition
 from cafm.errors import UsageError, import_extra, require
 from cafm.randomness import derive_seed
+from cafm.weights.pipelines import fetch_part
 
 PREVIEWS = (
     "A photograph of a red fox asleep in fresh snow.",
@@ -199,17 +200,11 @@ class Prompts(_Text):
     def _fetch(self, loader: str, subfolder: str, **options: Any) -> Any:
         transformers = import_extra("transformers", "text")
         transformers.logging.disable_progress_bar()  # one on every rank, across the run's own
-        folder = Path(self.model).expanduser()
-        place = (str(folder / subfolder), "") if folder.is_dir() else (self.model, subfolder)
+        folder = fetch_part(self.model, subfolder)
         try:
-            return getattr(transformers, loader).from_pretrained(
-                place[0], subfolder=place[1], trust_remote_code=False, **options
-            )
+            return getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False, **options)
         except (OSError, ValueError) as error:
-            raise UsageError(
-                f"The text encoder {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\n"
-                "Give a Z-Image folder or a name on the Hugging Face Hub, as Prompts.model or with --pipeline."
-            ) from error
+            raise UsageError(f"{folder} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
 
 
 @cafm.register("conditioner")

@@ -156,6 +156,18 @@ def test_prompts_from_the_command_line_and_from_files(tiny_pipeline, tmp_path, c
     assert pixels(tmp_path / "wide/images/000000.png").shape == (16, 32, 3)
 
 
+def test_a_run_outlives_the_move_of_its_pipeline(packed, tiny_pipeline, tmp_path):
+    old = shutil.copytree(tiny_pipeline, tmp_path / "old")
+    run = cafm.train(FM, short_run(old, packed / "encoded", "STEPS=1"), tmp_path / "run")
+    expected = cafm.load(run).sample("a cat")
+    new = old.rename(tmp_path / "new")
+    assert cafm.load(run, pipeline=new).sample("a cat").equal(expected)
+    assert [sample(run, tmp_path / "out", *more) for more in ([], ["--pipeline", new])] == [2, 0]
+    assert main(["export", str(run), "--format=diffusers", f"--pipeline={new}"]) == 0
+    moved = short_run(run, packed / "encoded", f"VAE.model={new}", f"Prompts.model={new}")
+    assert experiment_for(FM, *moved).data.codec.scale == 0.7
+
+
 def test_genevals_layout(tiny_pipeline, tmp_path):
     rows = [
         {"tag": "colors", "include": [{"class": "cow", "count": 1}], "prompt": text} for text in PROMPTS[:2]

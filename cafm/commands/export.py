@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=("sit", "jit", "diffusers"), required=True)
     add("--out", type=Path, metavar="PATH", help="a file or a folder (default: in RUN/export)")
     add("--overwrite", action="store_true", help="replace an earlier export")
+    add("--pipeline", metavar="MODEL", help="where a Z-Image run's VAE and text encoder now are")
     add("--unused-channels", action="store_true", help="double SiT's output channels, as its release does")
 
 
@@ -17,6 +18,11 @@ def run(options: argparse.Namespace) -> None:
     from cafm.export import export
 
     file, usage = export(
-        options.model, options.format, options.out, options.unused_channels, options.overwrite
+        options.model,
+        options.format,
+        options.out,
+        options.unused_channels,
+        options.overwrite,
+        options.pipeline,
     )
     print(f"Wrote {file}\n{usage}")

@@ -27,6 +27,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
         metavar="NAME=VALUE",
         help="what a checkpoint's shapes cannot tell, e.g. heads=2 or context_start=1",
     )
+    group.add_argument(
+        "--pipeline", metavar="MODEL", help="where a Z-Image run's VAE and text encoder now are"
+    )
     group.add_argument("--device", help="by default a GPU if there is one")
     group.add_argument("--batch", type=positive, metavar="N", help="samples at once on each rank")
 
@@ -97,7 +100,7 @@ def load_model(path: str, options: argparse.Namespace, device: "torch.device | s
     from cafm.registry import make, spec_of
 
     pairs = (setting.partition("=") for setting in options.network)
-    model = cafm.load(path, device, **{name: _literal(value) for name, _, value in pairs})
+    model = cafm.load(path, device, options.pipeline, **{name: _literal(value) for name, _, value in pairs})
     discrete = getattr(model.sampling.sampler, "discrete", False)
     if options.protocol:
         model.sampling = make("Sampling", protocol=options.protocol)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,21 @@ def read_weights(location: str | Path) -> Stored:
         return Stored(path, tensors, card["network"], card)
     tensors = public.plain_names(tensors)
     return Stored(path, tensors, public.recognize(path, tensors))
+
+
+def relocated(stored: Stored, pipeline: str | Path | None) -> Stored:
+    """With the VAE and the text encoder of `pipeline`, for a model whose own folder has moved."""
+    if pipeline is None:
+        return stored
+    card, theirs = dict(stored.card or {}), pipelines.describe(pipeline)
+    for part, places in {"codec": ("model", "subfolder"), "conditioner": ("model", "subfolders")}.items():
+        require(
+            part in card and card[part]["component"] == theirs[part]["component"],
+            f"{stored.path} does not use a pipeline's VAE and text encoder. Leave --pipeline out.",
+        )
+        moved = {name: theirs[part]["arguments"][name] for name in places}
+        card[part] = card[part] | {"arguments": card[part]["arguments"] | moved}
+    return replace(stored, card=card)
 
 
 def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], Card | None]:

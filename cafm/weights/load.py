@@ -11,17 +11,22 @@ from cafm.generator import Generator
 from cafm.model import Model
 from cafm.registry import find_stored, make, rebuild
 from cafm.sampling import named_protocol
-from cafm.weights.files import PARTS, Stored, read_weights
+from cafm.weights.files import PARTS, Stored, read_weights, relocated
 from cafm.weights.tensors import allocate, assign, construct, require_match, tensors_of
 
 
-def load(path: str | Path, device: torch.device | str = "cpu", **network_arguments: Any) -> Model:
+def load(
+    path: str | Path,
+    device: torch.device | str = "cpu",
+    pipeline: str | Path | None = None,
+    **network_arguments: Any,
+) -> Model:
     """A model from a run's folder, a model file, a public SiT or JiT checkpoint, or a Z-Image folder or Hub name.
 
     `network_arguments` give what a public checkpoint's shapes cannot tell for a size of one's own:
-    `heads` for SiT, `context_start` for JiT.
+    `heads` for SiT, `context_start` for JiT. `pipeline` says where a Z-Image run's VAE and text encoder now are.
     """
-    stored = read_weights(path)
+    stored = relocated(read_weights(path), pipeline)
     description = generator_description(stored)
     if description is None:
         raise UsageError(f"{stored.path} is neither a cafm model nor a checkpoint of SiT or JiT.")

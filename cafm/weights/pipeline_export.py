@@ -11,10 +11,8 @@ from cafm.errors import UsageError, import_extra, require
 from cafm.registry import rebuild
 from cafm.weights.files import Stored, write_tensors
 from cafm.weights.load import generator_description
-from cafm.weights.pipelines import INDEX, WEIGHTS, fetch, read_json
+from cafm.weights.pipelines import INDEX, SAFE, WEIGHTS, fetch_part, read_json
 from cafm.weights.tensors import require_match, tensors_of
-
-COPIED = (".json", ".safetensors", ".jinja", ".txt", ".model")  # never weights as pickles, or code
 
 
 def export_pipeline(stored: Stored, out: Path | None, overwrite: bool) -> tuple[Path, str]:
@@ -23,9 +21,9 @@ def export_pipeline(stored: Stored, out: Path | None, overwrite: bool) -> tuple[
     require(out or stored.path.is_file(), f"{stored.path} is a pipeline already. Give --out to copy it.")
     out = (out or stored.path.parent / "export" / "diffusers").expanduser().resolve()
     sources = {
-        "vae": _part(codec.model, codec.subfolder or ""),
-        "text_encoder": _part(conditioner.model, conditioner.subfolders[0]),
-        "tokenizer": _part(conditioner.model, conditioner.subfolders[1]),
+        "vae": fetch_part(codec.model, codec.subfolder or ""),
+        "text_encoder": fetch_part(conditioner.model, conditioner.subfolders[0]),
+        "tokenizer": fetch_part(conditioner.model, conditioner.subfolders[1]),
     }
     if out.exists() and (out.is_file() or any(out.iterdir())):
         require((out / INDEX).is_file(), f"{out} exists and is no pipeline. Give another --out.")
@@ -42,9 +40,7 @@ def export_pipeline(stored: Stored, out: Path | None, overwrite: bool) -> tuple[
         for name, source in sources.items():
             (partial / name).mkdir(parents=True)
             for file in source.iterdir():
-                if file.is_file() and file.suffix in (
-                    COPIED if name != "tokenizer" else {*COPIED} - {".safetensors"}
-                ):
+                if file.is_file() and file.suffix in SAFE:
                     shutil.copyfile(file, partial / name / file.name)
         write_tensors(partial / "transformer" / WEIGHTS, stored.tensors, {"format": "pt"})
         _write_configuration(partial, network, codec, getattr(sampling.sampler, "shift", 1.0))
@@ -89,12 +85,6 @@ def _checked_parts(stored: Stored) -> tuple[Any, Any, Any, Any]:
     require(not found, f"ZImagePipeline cannot run {stored.path}: {found}. Use `cafm sample`.")
     require_match(stored.path, stored.tensors, tensors_of(network), "a ZImage")
     return network, codec, conditioner, sampling
-
-
-def _part(model: str, subfolder: str) -> Path:
-    folder = fetch(model, [str(Path(subfolder, f"*{suffix}")) for suffix in COPIED]) / subfolder
-    require(folder.is_dir(), f"{folder} is missing, and an export copies it.")
-    return folder
 
 
 def _write_configuration(folder: Path, network: Any, codec: Any, shift: float) -> None:

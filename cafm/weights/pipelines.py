@@ -13,6 +13,7 @@ from cafm.registry import find, make, spec_of
 INDEX = "model_index.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 CONFIGS = (INDEX, "transformer/config.json", "vae/config.json", "scheduler/scheduler_config.json")
+SAFE = (".json", ".safetensors", ".jinja", ".txt", ".model")  # of a part: never pickles, or code
 LATENT_SIDE = 64  # of samples by default: the paper's 512 pixels
 
 
@@ -38,6 +39,17 @@ def fetch(location: str | Path, patterns: Sequence[str]) -> Path:
             f"{location} does not exist, and cannot be had from the Hugging Face Hub: "
             f"{str(error).strip().splitlines()[0]}"
         ) from error
+
+
+def fetch_part(location: str, subfolder: str) -> Path:
+    """The folder of the VAE, the text encoder or the tokenizer."""
+    path = Path(location).expanduser()
+    require(
+        path.exists() or not path.is_absolute(), f"{path} does not exist. Give its new place as --pipeline."
+    )
+    folder = fetch(location, [Path(subfolder, f"*{suffix}").as_posix() for suffix in SAFE]) / subfolder
+    require(folder.is_dir(), f"{location} has no folder {subfolder}. Download the whole of Z-Image.")
+    return folder
 
 
 def describe(location: str | Path) -> dict[str, Any]:

@@ -64,6 +64,24 @@ def test_an_encoder_is_known_by_its_weights_and_not_its_place(tiny_pipeline, tmp
     assert ours == moved != other
 
 
+def test_a_hub_name_fetches_each_part_when_it_is_needed(model, tiny_pipeline, tmp_path, monkeypatch):
+    def snapshot_download(name, allow_patterns):
+        for pattern in allow_patterns:
+            for file in tiny_pipeline.glob(pattern):
+                (target := tmp_path / name / file.relative_to(tiny_pipeline)).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                shutil.copyfile(file, target)
+        return tmp_path / name
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    fetched = cafm.load("owner/name")
+    assert not (tmp_path / "owner/name/text_encoder").exists()
+    x = torch.ones(1, 4, 4, 4)
+    assert fetched.velocity(x, 0.5, "a cat").equal(model.velocity(x, 0.5, "a cat"))
+    assert fetched.codec.model == "owner/name"
+
+
 def test_mistakes_are_named(model, tiny_pipeline, tmp_path):
     with pytest.raises(UsageError, match="needs captions"):
         model.conditioner(TensorDict(label=torch.zeros(1), batch_size=[1]), torch.tensor([False]))
