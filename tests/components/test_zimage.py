@@ -122,9 +122,9 @@ def logits_and_gradients(network, differentiate, device, bf16=False):
     return logits.detach(), torch.cat(gradients)
 
 
-def discriminator():
+def discriminator(**changes):
     torch.manual_seed(0)
-    return perturbed(cafm.make("ZImage", **TINY_ZIMAGE, output="scalar", padding=4))
+    return perturbed(cafm.make("ZImage", **TINY_ZIMAGE | changes, output="scalar", padding=4))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -155,7 +155,7 @@ def test_bf16_stays_near_float32(differentiate, device):
 
 @pytest.mark.slow
 def test_compiled_blocks_give_the_same_numbers():
-    network = discriminator()
+    network = discriminator(refiners=0)  # each kind of block takes most of a minute
     expected = logits_and_gradients(copy.deepcopy(network), reverse_mode, "cpu")
     prepare(network, recompute=False, compiled=True)
     assert max(map(relative_error, logits_and_gradients(network, reverse_mode, "cpu"), expected)) < 1e-4
