@@ -16,8 +16,12 @@ def storage_type(precision: Precision) -> torch.dtype:
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
-    """For forward passes."""
-    return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
+    """For forward passes. Autocast's cache would hold a whole copy of weights that FSDP has sharded."""
+    return (
+        torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+        if precision == "bf16"
+        else nullcontext()
+    )
 
 
 @contextmanager

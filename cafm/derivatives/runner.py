@@ -32,11 +32,12 @@ class StageRunner(nn.Module):
     push   (*carry, *tangents of the active entries) → (outputs, their tangents)
     """
 
-    def __init__(self, wrapped_stage: nn.Module, recompute: bool, compiled: bool) -> None:
+    def __init__(self, wrapped_stage: nn.Module, recompute: bool, compiled: bool, sharded: bool) -> None:
         super().__init__()
         self.wrapped_stage = wrapped_stage
         self.recompute = recompute
         self.compiled = compiled
+        self.sharded = sharded
         self.names = list(_weights(wrapped_stage))
         self.structure = tuple(map(_settings, wrapped_stage.modules()))
 
@@ -56,6 +57,7 @@ class StageRunner(nn.Module):
                 return self._plain(weights, tensors, recompute), tensors
             results = self.halves.up(*weights, *tensors)
             return results[: self.halves.outputs], results[self.halves.outputs :]
+        weights = _accumulating_at_once(weights) if self.sharded else weights
         down = partial(_up_and_down, self.halves, len(weights)) if self.recompute else self.halves.down
         return _run(down, (*weights, *tensors), recompute)
 
@@ -117,6 +119,26 @@ class StageRunner(nn.Module):
                 return program(*tensors)
 
         return without_autocast
+
+
+def _accumulating_at_once(weights: Carry) -> Carry:
+    """Stand-ins whose gradients reach the weights in time for FSDP to shard them.
+
+    Autograd would hold every block's whole gradient from the way down until that from the way up arrives.
+    """
+
+    def hand_over(weight: Any, stand_in: Tensor) -> None:
+        for other in weights:  # all at once, or FSDP would keep a second buffer for those that come later
+            if other.requires_grad and other.grad is None:
+                other.grad = torch.zeros_like(other)
+        weight.grad.add_(stand_in.grad)
+        stand_in.grad = None
+
+    stand_ins = tuple(weight.detach().requires_grad_(weight.requires_grad) for weight in weights)
+    for weight, stand_in in zip(weights, stand_ins, strict=True):
+        if weight.requires_grad:
+            stand_in.register_post_accumulate_grad_hook(partial(hand_over, weight))
+    return stand_ins
 
 
 def _up_and_down(halves: Halves, weights: int, *tensors: Tensor) -> Sequence[Tensor]:

@@ -16,13 +16,13 @@ from cafm.network import Carry, Stage, StagedNetwork, advance, partially
 Pullback = Callable[[Carry], Sequence[Tensor]]  # cotangents of the active outputs → of the active inputs
 
 
-def prepare(model: nn.Module, recompute: bool, compiled: bool) -> list[StageRunner]:
+def prepare(model: nn.Module, recompute: bool, compiled: bool, sharded: bool = False) -> list[StageRunner]:
     """Put a runner around each repeated stage of the staged networks in `model`."""
     runners = []
     for network in [module for module in model.modules() if isinstance(module, StagedNetwork)]:
         names = {module: name for name, module in network.named_modules()}
         for stage in network.repeated():
-            runners.append(StageRunner(stage, recompute, compiled))
+            runners.append(StageRunner(stage, recompute, compiled, sharded))
             network.set_submodule(names[stage], runners[-1])
     return runners
 

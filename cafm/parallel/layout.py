@@ -44,7 +44,9 @@ class Layout:
     def arrange(self, model: nn.Module, trained: bool = True) -> None:
         """Before the model is given memory, so that each rank allocates its own shards only."""
         recompute, compiled = self.recompute and trained, self.compiled and trained
-        runners = prepare(model, recompute, compiled) if self.sharded or recompute or compiled else []
+        runners = (
+            prepare(model, recompute, compiled, self.sharded) if self.sharded or recompute or compiled else []
+        )
         if self.sharded:
             from torch.distributed.fsdp import fully_shard
 

@@ -45,14 +45,14 @@ def estimate(experiment: Experiment, ranks: int, ranks_per_node: int = 8) -> Mem
     counts = {player: parameter_count(model) for player, model in experiment.models.items()}
     copies = {p: 2 + (experiment.optimizers[p].betas[0] > 0) + (p == GENERATOR) for p in counts}
     kept = sum(counts[player] * copies[player] for player in counts)
-    if execution.parallel == "fsdp" and ranks > 1:
+    if sharded := execution.parallel == "fsdp" and ranks > 1:
         shards = ranks_in_a_copy(execution.shard_ranks, ranks, min(ranks, ranks_per_node))
         state = (kept + max(counts.values())) / shards + max(
             map(_gathered_at_once, experiment.models.values())
         )
     else:
         state = kept + (sum if ranks > 1 else max)(counts.values())  # DDP keeps a buffer for each gradient
-    return Memory(state * size, _activations(experiment, experiment.micro_batch(ranks)))
+    return Memory(state * size, _activations(experiment, experiment.micro_batch(ranks), sharded))
 
 
 def example_condition(conditioner: Conditioner, count: int, device: torch.device) -> TensorDict:
@@ -70,7 +70,7 @@ def _gathered_at_once(model: nn.Module) -> int:
     return 2 * (parameter_count(model) - sum(blocks) + 2 * max(blocks, default=0))
 
 
-def _activations(experiment: Experiment, micro_batch: int) -> float:
+def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> float:
     run, data, models = experiment.run, experiment.data, experiment.models
     fake = all(p.is_meta for model in models.values() for p in model.parameters())
     count = micro_batch if fake else min(micro_batch, REAL_BATCH)
@@ -79,8 +79,8 @@ def _activations(experiment: Experiment, micro_batch: int) -> float:
     condition = example_condition(data.conditioner, count, CPU)
     for model in models.values():
         cast(model, dtype)
-        if experiment.execution.recompute:
-            prepare(model, recompute=True, compiled=False)
+        if experiment.execution.recompute or sharded:
+            prepare(model, experiment.execution.recompute, compiled=False, sharded=sharded)
 
     peaks = []
     with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext():

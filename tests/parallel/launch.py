@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -93,11 +95,29 @@ def _arrange_fault(rank, place, step, fault):
         Checkpoints._commit = faulty_commit
 
 
+def _report_memory():
+    """Print the most that each step holds beyond the state."""
+    original = Trainer.step
+
+    def resident(name):
+        return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    def step(self, number, batches):
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, result = resident("VmRSS"), original(self, number, batches)
+        print("extra bytes", resident("VmHWM") - before, flush=True)
+        return result
+
+    Trainer.step = step
+
+
 if __name__ == "__main__":
     from cafm.cli import main
 
     if fault := os.environ.get("FAULT"):
         _arrange_fault(*fault.split())
+    if os.environ.get("REPORT_MEMORY") == os.environ.get("RANK", "0"):
+        _report_memory()
     runs = json.loads(sys.argv[1])
     if len(runs) > 1 and "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")  # once, since joining again would race for the port

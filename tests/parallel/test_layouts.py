@@ -1,13 +1,15 @@
 """Real ranks give the single process's numbers."""
 
+import re
 import shutil
+import sys
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import cafm
-from cafm.training.costs import can_compile
+from cafm.training.costs import can_compile, parameter_count
 from cafm.training.logs import read_metrics
 from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, experiment_for, randomized
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
@@ -95,6 +97,24 @@ def test_compiled_blocks_under_both_layouts(run):
     finish(start(compiled, on_loopback(free_port())))
     for *_, folder in compiled:
         assert_close(folder, cafm.train(*run("mlp", "MICRO_BATCH=4")))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_rank_holds_a_whole_discriminator_or_its_gradient(tmp_path):
+    """Each of two ranks keeps half of the gradient, and a few blocks pass through it."""
+    overrides = [
+        *SHORT_CAFM,
+        "STEPS=5",
+        "MLP.depth=16",
+        "MLP.width=512",
+        "PARALLEL=fsdp",
+        "Execution.recompute=True",
+    ]
+    environment = {"REPORT_MEMORY": "0", "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that freed memory leaves
+    output = finish(start([(CAFM, overrides, tmp_path)], on_loopback(free_port()), **environment))
+    whole = 4 * parameter_count(experiment_for(CAFM, *overrides).models["discriminator"])
+    assert max(map(int, re.findall(r"extra bytes (\d+)", output)[1:])) < whole
 
 
 @pytest.mark.slow
