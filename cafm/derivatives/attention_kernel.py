@@ -100,7 +100,7 @@ def _factors(
 
 @triton.jit
 def by_queries(
-    BY_G, BY_Q, G, Q, K, V, A, B, C, BIAS, ROWS, scale, heads, queries, keys,
+    BY_G, BY_Q, G, Q, K, V, A, B, C, BIAS, ROWS, scale, heads, queries: tl.constexpr, keys: tl.constexpr,
     SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr, PRODUCTS: tl.constexpr,
 ):  # fmt: skip
     rows, offsets, inside = _places(tl.program_id(1) * TILE, queries, SIZE, PADDED, TILE)
@@ -146,7 +146,7 @@ def by_queries(
 
 @triton.jit
 def by_keys(
-    BY_K, BY_V, G, Q, K, V, A, B, C, BIAS, ROWS, scale, heads, queries, keys,
+    BY_K, BY_V, G, Q, K, V, A, B, C, BIAS, ROWS, scale, heads, queries: tl.constexpr, keys: tl.constexpr,
     SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr, PRODUCTS: tl.constexpr,
 ):  # fmt: skip
     columns, key_offsets, key_inside = _places(tl.program_id(1) * TILE, keys, SIZE, PADDED, TILE)

@@ -80,7 +80,7 @@ class StageRunner(nn.Module):
 
         def build() -> Halves:
             up, down, outputs = trace_halves(function, weights, carry, active, second_order)
-            return Halves(self._finish(up), self._finish(down), outputs)
+            return Halves(self._finish(up, thrifty=True), self._finish(down, thrifty=True), outputs)
 
         return self._program((active, second_order, attention.method.get()), (*weights, *carry), build)
 
@@ -111,8 +111,14 @@ class StageRunner(nn.Module):
             _PROGRAMS[key] = build()
         return _PROGRAMS[key]
 
-    def _finish(self, graph: Function) -> Function:
-        program = torch.compile(graph, dynamic=False, fullgraph=True) if self.compiled else graph
+    def _finish(self, graph: Function, thrifty: bool = False) -> Function:
+        """`thrifty` has compiled code recompute what lies between matrix products, which costs no time."""
+        program = graph
+        if self.compiled:
+            from torch._functorch import config
+
+            compiled = torch.compile(graph, dynamic=False, fullgraph=True)
+            program = config.patch(aggressive_recomputation=thrifty)(compiled)
 
         def without_autocast(*tensors: Tensor) -> Sequence[Tensor]:
             with torch.autocast(tensors[-1].device.type, enabled=False):  # the graph holds its casts

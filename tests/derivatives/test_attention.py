@@ -92,8 +92,11 @@ def test_the_kernel_in_the_interpreter_at_full_sizes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "dtype"), [(64, "bf16"), (72, "bf16"), (80, "fp32"), (128, "bf16")])
-def test_the_kernel_compiles_for_sm_90_and_fits_its_shared_memory(size, dtype):
+@pytest.mark.parametrize(
+    ("size", "tokens", "dtype"),
+    [(64, 256, "bf16"), (72, 257, "bf16"), (80, 288, "fp32"), (128, 1056, "bf16")],
+)
+def test_the_kernel_compiles_for_sm_90_and_fits_its_shared_memory(size, tokens, dtype):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
@@ -101,9 +104,9 @@ def test_the_kernel_compiles_for_sm_90_and_fits_its_shared_memory(size, dtype):
 
     constants = attention_kernel.launch_options(size, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype])
     options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
-    constants["PRODUCTS"] = "tf32"
+    constants |= {"PRODUCTS": "tf32", "queries": tokens, "keys": tokens}
     for kernel in (attention_kernel.by_queries, attention_kernel.by_keys):
-        types = [f"*{dtype}"] * 9 + ["*fp32", "*fp32", "fp32", "i32", "i32", "i32"] + ["constexpr"] * 4
+        types = [f"*{dtype}"] * 9 + ["*fp32", "*fp32", "fp32", "i32"] + ["constexpr"] * 6
         source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
         compiled = triton.compile(source, GPUTarget("cuda", 90, 32), options)
         assert compiled.asm["cubin"] and compiled.metadata.shared <= 227 * 1024
