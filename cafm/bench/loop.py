@@ -1,9 +1,10 @@
 """The whole loop, with its data and logs, against the bare steps inside it."""
 
+import io
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ def run(model: str, batch: int, steps: int, overrides: Sequence[str] = ()) -> di
         trainer = _Timed(experiment, world)
         trainer.limit, trainer.bare, trainer.ends = WARM_UP + steps, [], []
         try:
-            with closing(Checkpoints(folder, world, keep=1)) as checkpoints:
+            with closing(Checkpoints(folder, world, keep=1)) as checkpoints, redirect_stderr(io.StringIO()):
                 run_loop(experiment, trainer, checkpoints, Progress(), folder)
         except _Enough:
             pass
