@@ -12,10 +12,12 @@ from pathlib import Path
 import torch
 
 from cafm.config.config import Config
+from cafm.data import indexed
 from cafm.parallel.world import World
 from cafm.training.checkpoints import Checkpoints
 from cafm.training.experiment import assemble
 from cafm.training.trainer import Trainer
+from tests.data.helpers import numbers_in
 from tests.helpers import CPU, ROOT
 
 ENVIRONMENT = {
@@ -111,6 +113,17 @@ def _report_memory():
     Trainer.step = step
 
 
+def _report_samples():
+    """Print the numbers of the samples that each step gets."""
+    original, indexed.MEMORY_BYTES = Trainer.micro_batches, 0  # so that workers read even a tiny data set
+
+    def micro_batches(self, step, fields):
+        os.write(1, f"\nsamples of {self.data.source.path}: {numbers_in(fields)}\n".encode())
+        return original(self, step, fields)
+
+    Trainer.micro_batches = micro_batches
+
+
 if __name__ == "__main__":
     from cafm.cli import main
 
@@ -118,6 +131,8 @@ if __name__ == "__main__":
         _arrange_fault(*fault.split())
     if os.environ.get("REPORT_MEMORY") == os.environ.get("RANK", "0"):
         _report_memory()
+    if os.environ.get("REPORT_SAMPLES"):
+        _report_samples()
     runs = json.loads(sys.argv[1])
     if len(runs) > 1 and "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")  # once, since joining again would race for the port
