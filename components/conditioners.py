@@ -21,7 +21,11 @@ class Labels:
         self.class_names = list(class_names)
 
     def __call__(self, fields: TensorDict, drop: Tensor) -> TensorDict:
-        label = fields["label"].to(drop.device) if self.classes else torch.zeros_like(drop, dtype=torch.long)
+        label = (
+            fields["label"].to(drop.device, non_blocking=True)
+            if self.classes
+            else torch.zeros_like(drop, dtype=torch.long)
+        )
         return TensorDict(label=label.masked_fill(drop, self.classes), batch_size=[len(drop)])
 
     def parse(self, conditions: Sequence[Condition]) -> TensorDict:

@@ -75,6 +75,16 @@ def _layer_norm(
     return _affine(_standardize(x, range(-len(shape), 0), eps), weight, bias)
 
 
+def _rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """Torch's own is right on a CPU, but on a GPU it is fused in the manner of layer norm."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean_square = wide.square().mean(tuple(range(-len(shape), 0)), keepdim=True)
+    scaled = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return _affine(scaled, weight, None).to(x.dtype)
+
+
 def _channel_norm(
     original: Callable[..., Tensor], flag: str, pooled: tuple[int, ...]
 ) -> Callable[..., Tensor]:
@@ -89,6 +99,7 @@ def _channel_norm(
 
 _NORMS = {
     functional.layer_norm: _layer_norm,
+    functional.rms_norm: _rms_norm,
     functional.instance_norm: _channel_norm(functional.instance_norm, "use_input_stats", ()),
     functional.batch_norm: _channel_norm(functional.batch_norm, "training", (0,)),
 }

@@ -70,7 +70,9 @@ class StageRunner(nn.Module):
         if not self.compiled:
             return advance((), _run(self.wrapped_stage, carry, recompute))
         tensors = (*weights, *carry)
-        program = self._program("plain", tensors, lambda: self._finish(trace(self._function, tensors)))
+        program = self._program(
+            "plain", tensors, lambda: self._finish(trace(self._function, tensors, for_backward=True))
+        )
         return _run(program, tensors, recompute)
 
     def _halves(self, weights: Carry, carry: Carry, active: tuple[bool, ...], second_order: bool) -> Halves:

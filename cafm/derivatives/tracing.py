@@ -23,9 +23,14 @@ class Halves(NamedTuple):
     outputs: int
 
 
-def trace(function: Function, tensors: Sequence[Tensor]) -> fx.GraphModule:
-    """Record `function` for tensors of these shapes, without computing anything."""
-    stand_ins = [tensor.detach() for tensor in tensors]
+def trace(function: Function, tensors: Sequence[Tensor], for_backward: bool = False) -> fx.GraphModule:
+    """Record `function` for tensors of these shapes, without computing anything.
+
+    Unless it expects a backward pass, a GPU's fused attention is recorded without what that pass needs.
+    """
+    stand_ins = [
+        tensor.detach().requires_grad_(for_backward and tensor.is_floating_point()) for tensor in tensors
+    ]
     with torch.enable_grad():
         module = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*stand_ins)
     # Autograd detaches what it saves, which here would cut the second derivative.
