@@ -97,7 +97,7 @@ def _channel_norm(
     return norm
 
 
-_NORMS = {
+_NORMS: dict[Any, Callable[..., Tensor]] = {
     functional.layer_norm: _layer_norm,
     functional.rms_norm: _rms_norm,
     functional.instance_norm: _channel_norm(functional.instance_norm, "use_input_stats", ()),
