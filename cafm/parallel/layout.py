@@ -19,13 +19,8 @@ from cafm.parallel.world import World
 Parallel = Literal["ddp", "fsdp"]
 
 # None of these concerns a user: the new name is unknown to torch 2.11, the strides differ only in axes of
-# length 1, no output is changed in place, and a plain network may or may not have unused weights.
-for _advice in (
-    "`broadcast_buffers` is",
-    "Grad strides do not",
-    "FSDP2-wrapped module",
-    "find_unused_parameters=True",
-):
+# length 1, and no output is changed in place.
+for _advice in ("`broadcast_buffers` is", "Grad strides do not", "FSDP2-wrapped module"):
     warnings.filterwarnings("ignore", _advice)
 
 

@@ -18,7 +18,7 @@ class Health:
     def __init__(self, experiment: Experiment, players: dict[str, Player], step: int) -> None:
         self.players, self.updates, self.steps = players, experiment.updates, experiment.run.steps
         run = experiment.run
-        first, *second = islice((s for s in range(run.steps) if run.schedule(s) == GENERATOR), 2)
+        first, *second = islice((s for s in range(2 * run.steps + 1) if run.schedule(s) == GENERATOR), 2)
         has_warmup = first > 0 and (not second or first >= second[0] - first)
         self.warmup_end = first if has_warmup and step <= first else None
 
