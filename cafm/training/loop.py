@@ -62,8 +62,9 @@ def run_loop(
                 logs.picture(done, outputs.preview(done))
 
         checkpoints.wait()
-        if (signal := signalled()) and checkpoints.step == progress.step:
+        saved = checkpoints.step == progress.step
+        if (signal := signalled()) and saved:
             logger.warning(f"Saved at step {progress.step} and stopped. Repeat the command to resume.")
         if signal:
             raise Interrupted(signal)
-    outputs.finish(progress)
+    outputs.finish(progress, model_written=saved)

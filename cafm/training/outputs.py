@@ -66,10 +66,11 @@ class Outputs:
         tensors = gathered(self.model.generator.network, keep=self.world.first)
         return partial(write_model, self.folder / name, tensors, self.card)
 
-    def finish(self, progress: Progress) -> None:
+    def finish(self, progress: Progress, model_written: bool) -> None:
         """Complete the folder, also where an earlier job was killed after its last checkpoint."""
         step = progress.step
-        self.world.on_first(self.model_writer())
+        if not model_written:
+            self.world.on_first(self.model_writer())
         if self.previews_at(step) and not self.world.on_first(preview_path(self.folder, step).exists):
             self.preview(step)
         if self.evaluation:
