@@ -50,7 +50,7 @@ def check_combination(experiment: "Experiment") -> None:
 
 def _check_times(run: Run) -> None:
     objective, times, sampler = _name(run.objective), _name(run.times), run.sampling.sampler
-    pairs = isinstance(run.times(2, CPU), tuple)
+    pairs = run.draw_times(2, CPU)[1] is not None
     if not getattr(run.objective, "discrete", False):
         require(
             not pairs, f"{times} draws pairs of times for AFM, but {objective} needs one. Change Run.times."

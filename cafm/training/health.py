@@ -10,6 +10,7 @@ from cafm.training.logs import Row
 from cafm.training.player import Player
 
 PATIENCE = 10  # skipped updates in a row
+STUMBLE = 2  # skipped updates in a row after which a state is not saved, and a run cannot end
 LEAST_ADVANTAGE = 0.01  # under least squares, a loss of 1.99 where guessing gives 2
 logger = logging.getLogger(__name__)
 
@@ -23,12 +24,12 @@ class Health:
         self.warmup_end = first if has_warmup and step <= first else None
 
     def stumbling(self) -> bool:
-        """Whether a player's last two updates were skipped. Such a state must not displace a good checkpoint."""
-        return any(player.failures >= 2 for player in self.players.values())
+        """Whether a player's latest updates were skipped. Such a state must not displace a good checkpoint."""
+        return any(player.failures >= STUMBLE for player in self.players.values())
 
     def check(self, step: int, row: Row) -> None:
         for name, player in self.players.items():
-            limit = min(PATIENCE if step < self.steps else 2, self.updates[name])
+            limit = min(PATIENCE if step < self.steps else STUMBLE, self.updates[name])
             if (failures := int(player.failures)) >= limit:
                 raise Diverged(
                     f"The run has diverged: at step {step}, the {name}'s loss or gradient had not been finite "

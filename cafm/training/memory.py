@@ -74,8 +74,8 @@ def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> flo
     run, data, models = experiment.run, experiment.data, experiment.models
     fake = all(p.is_meta for model in models.values() for p in model.parameters())
     count = micro_batch if fake else min(micro_batch, REAL_BATCH)
-    dtype, times = storage_type(run.precision), run.times(count, CPU)
-    t, *target = (time.to(dtype) for time in (times if isinstance(times, tuple) else [times]))
+    dtype = storage_type(run.precision)
+    t, target = run.draw_times(count, CPU)
     condition = example_condition(data.conditioner, count, CPU)
     for model in models.values():
         cast(model, dtype)
@@ -94,9 +94,7 @@ def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> flo
                 parameter.grad = torch.empty_like(parameter)  # counted as state
             with _Tally() as tally:
                 with autocast(run.precision, CPU), attention.using(experiment.execution.attention):
-                    terms = run.objective(
-                        player, models, Batch(x, x + 1, t, condition, next(iter(target), None)), 0
-                    ).terms
+                    terms = run.objective(player, models, Batch(x, x + 1, t, condition, target), 0).terms
                 torch.stack(list(terms.values())).sum().backward()
             peaks.append(tally.peak)
     return max(peaks) * micro_batch / count

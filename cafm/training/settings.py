@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 import gin
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from cafm.contracts.flow import Interpolant, TimeSampler
 from cafm.contracts.training import Curve, Objective, Schedule
@@ -12,7 +13,7 @@ from cafm.derivatives.attention import Method
 from cafm.errors import require
 from cafm.evaluation import Evaluation
 from cafm.parallel.layout import Parallel
-from cafm.precision import Precision
+from cafm.precision import Precision, storage_type
 from cafm.registry import settings
 from cafm.sampling import Sampling
 from cafm.training.data import Data
@@ -51,6 +52,13 @@ class Run:
     def __post_init__(self) -> None:
         require(self.steps >= 1, "Run.steps (STEPS) must be at least 1.")
         require(0 <= self.ema < 1, "Run.ema must be at least 0 and below 1.")
+
+    def draw_times(self, count: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """Times in the run's precision, and their targets if the time sampler draws pairs."""
+        drawn, dtype = self.times(count, device), storage_type(self.precision)
+        if isinstance(drawn, tuple):
+            return drawn[0].to(dtype), drawn[1].to(dtype)
+        return drawn.to(dtype), None
 
 
 @settings

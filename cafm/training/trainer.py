@@ -75,17 +75,9 @@ class Trainer:
         for index, part in enumerate(parts, start=self.world.rank * self.accumulation):
             reseed(device, self.run.seed, step, index)
             x, condition = self.data.prepare(part, device)
-            times = self.run.times(len(x), device)
-            t, *target = (time.to(self.dtype) for time in (times if isinstance(times, tuple) else [times]))
+            t, target = self.run.draw_times(len(x), device)
             noise = torch.empty_like(x).normal_(std=self.noise_scale)
-            yield Batch(
-                x.to(self.dtype),
-                noise.to(self.dtype),
-                t,
-                condition,
-                next(iter(target), None),
-                self.noise_scale,
-            )
+            yield Batch(x.to(self.dtype), noise.to(self.dtype), t, condition, target, self.noise_scale)
 
     def step(self, step: int, batches: Iterable[Batch]) -> tuple[str, list[Numbers]]:
         """Update the player whose turn it is. Returns its name and what there is to log."""
