@@ -62,8 +62,14 @@ class World:
         return self.together(lambda: function() if self.first else None)[0]  # type: ignore[return-value]
 
 
-def cpu_group() -> Any:
-    return distributed.new_group(backend="gloo", timeout=_timeout())
+@contextmanager
+def cpu_group() -> Iterator[Any]:
+    """A group left open keeps its threads, which abort the process if they free a tensor as Python exits."""
+    group = distributed.new_group(backend="gloo", timeout=_timeout())
+    try:
+        yield group
+    finally:
+        distributed.destroy_process_group(group)
 
 
 def _timeout() -> timedelta:
@@ -96,8 +102,8 @@ def joined() -> Iterator[World]:
         if ours:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             distributed.init_process_group(backend, timeout=_timeout())
-        control = cpu_group()
-        yield World(device, distributed.get_rank(), distributed.get_world_size(), control)
+        with cpu_group() as control:
+            yield World(device, distributed.get_rank(), distributed.get_world_size(), control)
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or _LOST_PEER.search(str(error))):
             raise
@@ -105,5 +111,5 @@ def joined() -> Iterator[World]:
             f"Rank {os.environ.get('RANK')} lost contact with another rank, which has died or stalled. "
             f"Repeat the command to resume from the last checkpoint.\n({str(error).splitlines()[0][:200]})"
         ) from error
-    if ours:
+    if ours:  # not after a failure, when NCCL could wait for a lost rank
         distributed.destroy_process_group()

@@ -11,7 +11,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,9 +42,10 @@ class Progress:
 class Checkpoints:
     def __init__(self, run_folder: Path, world: World, keep: int) -> None:
         self.folder, self.world, self.keep = run_folder / CHECKPOINTS, world, keep
+        self.resources = ExitStack()
         # The writer's collectives run in a thread, and would deadlock on a group that training also uses.
-        self.group: Any = cpu_group() if world.size > 1 else None
-        self.thread = ThreadPoolExecutor(1)
+        self.group: Any = self.resources.enter_context(cpu_group()) if world.size > 1 else None
+        self.thread = self.resources.enter_context(ThreadPoolExecutor(1))
         self.step: int | None = None  # of the latest save
         self.pending: Future[None] | None = None
 
@@ -100,7 +101,7 @@ class Checkpoints:
 
     def close(self) -> None:
         """Let a save that is under way finish, also when the run has failed."""
-        self.thread.shutdown()
+        self.resources.close()
 
     def _commit(self, partial: Path, manifest: dict[str, Any]) -> None:
         files = {path.name: _checksum(path) for path in sorted(partial.glob("*.safetensors"))}

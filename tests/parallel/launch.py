@@ -134,10 +134,16 @@ if __name__ == "__main__":
     if os.environ.get("REPORT_SAMPLES"):
         _report_samples()
     runs = json.loads(sys.argv[1])
-    if len(runs) > 1 and "RANK" in os.environ:
+    shared = len(runs) > 1 and "RANK" in os.environ
+    if shared:
         torch.distributed.init_process_group("gloo")  # once, since joining again would race for the port
     for file, overrides, folder in runs:
         if status := main(
             ["train", f"--gin={file}", f"--out={folder}", *(f"--set={text}" for text in overrides)]
         ):
             sys.exit(status)
+        if os.environ.get("REPORT_GROUPS"):
+            threads = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+            os.write(1, f"\nopen groups: {threads.count('gloo_tcp_loop')}\n".encode())
+    if shared:
+        torch.distributed.destroy_process_group()

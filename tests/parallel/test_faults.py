@@ -1,5 +1,6 @@
 """Real processes that are killed, signalled or poisoned."""
 
+import re
 import signal
 
 import pytest
@@ -59,3 +60,11 @@ def test_nan_on_one_rank_is_skipped_by_all(tmp_path):
         state = saved_state(folder)
         assert all(tensor.isfinite().all() for tensor in state.values())
         assert state["discriminator/updates"][0] == 7
+
+
+@pytest.mark.slow
+def test_runs_close_the_groups_that_they_open(tmp_path):
+    """An open group's threads can abort the process as it exits. Only the caller's own group may stay."""
+    runs = [(CAFM, [*RUN, "STEPS=9", f"PARALLEL={layout}"], tmp_path / layout) for layout in ("ddp", "fsdp")]
+    output = finish(start(runs, on_loopback(free_port()), REPORT_GROUPS="1"))
+    assert re.findall(r"open groups: (\d+)", output) == ["1"] * 4
