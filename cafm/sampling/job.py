@@ -7,20 +7,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from cafm.contracts.data import Condition
-from cafm.errors import UsageError, require
+from cafm.errors import require
 from cafm.evaluation.cache import digest
 from cafm.files import replacing, write_text
 from cafm.model import Model
+from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.pictures import grid, is_image
 from cafm.sampling.record import GRID, NAME, Format, Record
 from cafm.sampling.share import Share, progress
 from cafm.sampling.stores import ArchiveStore, ImageStore, Store
 
-LOCK = ".lock"
 PROMPTS = "prompts.jsonl"
 GRID_SAMPLES = 100  # shown of a larger job
 MAX_GRID_SAMPLES = 4096
@@ -57,14 +55,12 @@ def write_samples(
         class_names=list(getattr(model.conditioner, "class_names", ())),
     )
     store = ImageStore(folder, record) if format == "png" else ArchiveStore(folder, record)
-    lock = FileLock(folder / LOCK, timeout=0)
-    try:
-        missing = world.on_first(lambda: _claim(folder, record, store, lock))
+    world.on_first(lambda: _require_ours(folder))
+    with exclusive(folder, world):
+        missing = world.on_first(lambda: _claim(folder, record, store))
         if missing is not None:
             world.together(lambda: _draw(model, conditions, missing, store, batch or model.batch, images))
             world.on_first(lambda: _finish(folder, record, store, images, conditions))
-    finally:
-        lock.release()
     return store.result
 
 
@@ -80,21 +76,16 @@ def _chosen(model: Model, conditions: Sequence[Condition], seed: int) -> dict[st
     return {} if list(conditions) == usual else {"labels": f"chosen {digest(*conditions)[:12]}"}
 
 
-def _claim(folder: Path, record: Record, store: Store, lock: FileLock) -> list[int] | None:
-    """The indices that are still to be drawn, or None if all is done."""
-    earlier = Record.read(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+def _require_ours(folder: Path) -> None:
     require(
-        earlier or all(path.name.startswith(".") for path in folder.iterdir()),
+        Record.read(folder) or not any(folder.glob("[!.]*")),
         f"{folder} is not empty, and holds no {NAME}. Choose another --out.",
     )
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UsageError(
-            f"Another job is writing to {folder}. Wait for it, or choose another --out."
-        ) from None
-    if earlier:
+
+
+def _claim(folder: Path, record: Record, store: Store) -> list[int] | None:
+    """The indices that are still to be drawn, or None if all is done."""
+    if earlier := Record.read(folder):
         old, new = (asdict(r) | r.protocol | {"protocol": r.protocol["protocol"]} for r in (earlier, record))
         changed = [key for key in new if key != "finished" and old.get(key) != new[key]]
         require(

@@ -9,12 +9,13 @@ from cafm.config.config import Config
 from cafm.errors import Diverged, UsageError, require
 from cafm.evaluation import Scores
 from cafm.files import write_text
+from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.studies.plan import INIT, Job, Plan
 from cafm.studies.report import Outcome, report
 from cafm.training.checkpoints import saved_checkpoints
 from cafm.training.experiment import Experiment
-from cafm.training.folder import CONFIG_FILE, exclusive, read_summary, require_same_run, saved_config
+from cafm.training.folder import CONFIG_FILE, read_summary, require_same_run, saved_config
 from cafm.training.run import train_run
 from cafm.weights.files import MODEL_FILE
 

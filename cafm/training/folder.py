@@ -1,21 +1,16 @@
-"""A run's folder: one configuration, and one job at a time."""
+"""A run's folder: the names of its files, and its one configuration."""
 
 import json
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from cafm.config.config import Config
 from cafm.config.syntax import Key
 from cafm.config.usage import differences
 from cafm.errors import UsageError, require
 from cafm.files import write_text
-from cafm.parallel.world import World
 from cafm.weights.files import MODEL_FILE
 
 CONFIG_FILE = "config.gin"
@@ -25,22 +20,6 @@ SUMMARY_FILE = "summary.json"
 CHECKPOINTS = "checkpoints"
 _HEADER = "# Written by cafm. To repeat this run: cafm train --gin=THIS_FILE --out ANOTHER_FOLDER\n\n"
 _ELSEWHERE = "Choose another folder with --out."
-
-
-@contextmanager
-def exclusive(folder: Path, world: World) -> Iterator[None]:
-    """The system releases the lock when its process ends, however that happens."""
-    with ExitStack() as stack:
-
-        def lock() -> None:
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(FileLock(folder / ".lock", timeout=0))
-            except Timeout:
-                raise UsageError(f"Another job is running in {folder}. {_ELSEWHERE}") from None
-
-        world.on_first(lock)
-        yield
 
 
 def saved_config(folder: Path) -> Config | None:

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
 
 from cafm.config.config import Config
 from cafm.errors import UsageError, require
+from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.randomness import seeded
 from cafm.training import folder as files
@@ -28,7 +29,7 @@ def train_run(config: Config, folder: Path, world: World, strict: bool = True) -
     experiment = assemble(config, saved if resuming else None, strict)
     description = outline(experiment, world.size)  # refuses a batch that the ranks cannot share
     effective = experiment.usage.effective()
-    with files.exclusive(folder, world):
+    with exclusive(folder, world):
         if saved := world.on_first(lambda: files.saved_config(folder)):  # again, now that nobody else writes
             files.require_same_run(folder, saved, effective)
         summary = world.on_first(lambda: files.read_summary(folder))
@@ -41,18 +42,18 @@ def train_run(config: Config, folder: Path, world: World, strict: bool = True) -
             f"INIT={folder} and choose another folder with --out.",
         )
         logger.info(f"{folder}: {description}")
-        with _explaining_memory(experiment, world), seeded(world.device, experiment.run.seed):
-            checkpoints = Checkpoints(folder, world, experiment.execution.keep)
+        with (
+            _explaining_memory(experiment, world),
+            seeded(world.device, experiment.run.seed),
+            closing(Checkpoints(folder, world, experiment.execution.keep)) as checkpoints,
+        ):
             progress = checkpoints.latest() or Progress()
             trainer = Trainer(experiment, world, resuming=progress.step > 0)
             if progress.step:
                 checkpoints.load(progress.step, trainer.state())
                 logger.info(f"Resuming from step {progress.step:,}.")
             world.on_first(lambda: files.begin(folder, effective))
-            try:
-                run_loop(experiment, trainer, checkpoints, progress, folder)
-            finally:
-                checkpoints.close()
+            run_loop(experiment, trainer, checkpoints, progress, folder)
 
 
 @contextmanager

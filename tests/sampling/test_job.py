@@ -11,7 +11,7 @@ from PIL import Image
 import cafm
 from cafm.evaluation.stored import open_samples
 from cafm.parallel.world import World
-from cafm.sampling.job import LOCK, write_samples
+from cafm.sampling.job import write_samples
 from tests.gaussians import gaussian_model, quick_image_model
 
 ALONE = World(torch.device("cpu"))
@@ -93,7 +93,7 @@ def test_a_folder_never_mixes_jobs(tmp_path):
     write_samples(model, tmp_path, LABELS, ALONE)
     with pytest.raises(cafm.UsageError, match="differ in: seed, guidance"):
         write_samples(model.with_sampling(guidance=2), tmp_path, LABELS, ALONE, seed=1)
-    with FileLock(tmp_path / LOCK), pytest.raises(cafm.UsageError, match="Another job"):
+    with FileLock(tmp_path / ".lock"), pytest.raises(cafm.UsageError, match="Another job"):
         write_samples(model, tmp_path, LABELS, ALONE)
     with pytest.raises(cafm.UsageError, match="not empty"):
         write_samples(model, tmp_path / "images", LABELS, ALONE)
