@@ -20,6 +20,10 @@ GENEVAL = {
 }
 DPG = ("global", "entity", "attribute", "relation", "other")
 RESULTS = ("geneval.jsonl", "dpg.txt", "dpg/dpg-bench_*_results.txt")  # the last is the scorer's default
+# DPG-Bench's scorer skips the first row of its questions, on which others of this prompt depend.
+NEVER_SCORED = "partiprompts97.png"
+# By default each of its processes names the file after its own clock.
+ONE_FILE = "If its processes wrote several files, give it --res-path FOLDER/dpg.txt."
 
 
 class Row(NamedTuple):
@@ -36,22 +40,24 @@ def rows_in(path: Path) -> list[Row]:
 
 
 def _row(file: Path) -> Row:
-    benchmark, read = ("GenEval", _geneval) if file.suffix == ".jsonl" else ("DPG-Bench", _dpg)
-    images, scores = read(file)
+    dpg = file.suffix != ".jsonl"
+    images, scores = _dpg(file) if dpg else _geneval(file)
     folder = file.absolute().parent
     folder = folder.parent if folder.name == "dpg" and not Record.read(folder) else folder
     record = Record.read(folder)
     if record:  # both scorers pass over missing images, and DPG's also over failures
+        excused = dpg and (folder / "dpg" / NEVER_SCORED).exists() and NEVER_SCORED not in read_text(file)
         require(
-            images == record.count,
-            f"{file} scores {images:,} images, but {folder} has {record.count:,}. Run the scorer again.",
+            images == record.count - PER_PROMPT * excused,
+            f"{file} scores {images:,} images, but {folder} has {record.count:,}. Run the scorer again."
+            + f" {ONE_FILE}" * dpg,
         )
     guidance = record.protocol["guidance"] if record else None
     head = {
         "Method": folder.name if record else str(file),
         "CFG": "?" if guidance is None else "No" if guidance == 1 else f"{guidance:g}",
     }
-    return Row(benchmark, head | scores | {"Images": str(images)})
+    return Row("DPG-Bench" if dpg else "GenEval", head | scores | {"Images": str(images)})
 
 
 def _geneval(file: Path) -> tuple[int, dict[str, str]]:
@@ -73,7 +79,10 @@ def _dpg(file: Path) -> tuple[int, dict[str, str]]:
     found = dict(re.findall(r"^\s*(\w+|DPG-Bench score): (\d+(?:\.\d+)?)$", summary, re.MULTILINE))
     titles = {name: name.title() for name in DPG} | {"DPG-Bench score": "Overall"}
     missing = [name for name in titles if name not in found]
-    require(not missing, f"{file} lacks {', '.join(missing)}. Give the results of a finished DPG-Bench run.")
+    require(
+        not missing,
+        f"{file} lacks {', '.join(missing)}. Give the results of a finished DPG-Bench run. {ONE_FILE}",
+    )
     tiles = [scores.count(",") - 1 for scores in re.findall(r"\.png((?:, [\d.e-]+)+)$", lines, re.MULTILINE)]
     require(set(tiles) == {PER_PROMPT}, f"{file} does not score four tiles a prompt. Use --pic-num 4.")
     return sum(tiles), {title: f"{float(found[name]):.2f}" for name, title in titles.items()}

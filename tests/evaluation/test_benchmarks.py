@@ -69,3 +69,14 @@ def test_partial_results_are_refused(text, count, message, tmp_path, capsys):
     (sampled(tmp_path, count, 1.0) / "dpg.txt").write_text(text)
     assert main(["table", str(tmp_path)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("last", "count", "status"),
+    [("COCOval1", 12, 0), ("COCOval1", 16, 2), ("partiprompts97", 8, 0), ("partiprompts97", 12, 2)],
+)
+def test_only_the_prompt_that_dpg_benchs_scorer_always_fails_on_may_be_missing(last, count, status, tmp_path):
+    (sampled(tmp_path, count, 1.0) / "dpg.txt").write_text(DPG.replace("COCOval1", last))
+    (tmp_path / "dpg").mkdir()
+    (tmp_path / "dpg" / "partiprompts97.png").touch()
+    assert main(["table", str(tmp_path)]) == status
