@@ -114,14 +114,16 @@ class Prompts(_Text):
         super().__init__(width, length, rounding, previews, class_prompts)
         self.model, self.subfolders = model, subfolders
         self._network: Any = None
-        self._kept: dict[str, Tensor] = {}
+        self._device: torch.device | None = None
+        self._kept: dict[str, Tensor] = {}  # the few prompts that a run on stored features needs
 
     def encode(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
         if all(prompt in self._kept for prompt in prompts):
             return [self._kept[prompt].to(device) for prompt in prompts]
         chats = [
             self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}],
+                # JSON can hold half of an emoji, which a tokenizer refuses.
+                [{"role": "user", "content": prompt.encode(errors="replace").decode()}],
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=True,
@@ -170,7 +172,7 @@ class Prompts(_Text):
     def _features(self, fields: TensorDict, dropped: list[bool], device: torch.device) -> list[Tensor]:
         if "features" not in fields:
             return super()._features(fields, dropped, device)
-        if not self._kept:  # all that a run on stored features needs, so the encoder can go
+        if not self._kept:  # after these, the encoder can go
             prompts = ["", *(self.class_prompts or self.previews)]
             self._kept = dict(zip(prompts, self.encode(prompts, device), strict=True))
             self._network = None
@@ -179,7 +181,8 @@ class Prompts(_Text):
         return [empty if gone else features[:tokens] for features, tokens, gone in stored]
 
     def _encoder(self, device: torch.device) -> Any:
-        if self._network is None or self._network.device != device:
+        # A network on "cuda:0" would not pass for one on "cuda", so the device is kept as it was asked for.
+        if self._network is None or self._device != device:
             dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
             options = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}
             # Building the layers may draw random numbers, which must not disturb the step that needs them.
@@ -188,7 +191,7 @@ class Prompts(_Text):
             require(
                 not report["missing_keys"], f"The text encoder in {self.model} lacks some of its weights."
             )
-            self._network = network.to(device).eval().requires_grad_(False)
+            self._network, self._device = network.to(device).eval().requires_grad_(False), device
         return self._network
 
     @cached_property

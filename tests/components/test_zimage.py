@@ -1,6 +1,7 @@
 """The network and its conditioners against diffusers, and the discriminator's derivatives."""
 
 import copy
+import json
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ from cafm.checks.flow import perturbed
 from cafm.derivatives import forward_mode, reverse_mode
 from cafm.derivatives.runner import StageRunner
 from cafm.derivatives.staged import prepare
+from cafm.sampling.noise import Noise
 from tests.helpers import relative_error
 from tests.zimage import PROMPTS, TINY_ZIMAGE, save_pipeline
 
@@ -52,6 +54,37 @@ def test_long_prompts_are_cut_and_dropped_ones_are_empty_as_in_the_pipeline(mode
     for row, expected in zip(condition, [*positive[:2], negative[2]], strict=True):
         torch.testing.assert_close(row["text"][row["mask"]], expected)
         assert not row["text"][~row["mask"]].any()
+
+
+def test_half_of_an_emoji_is_read_as_in_a_pack(model):
+    condition = model.condition([json.loads(r'"cut \ud83d"'), "cut ?"])
+    torch.testing.assert_close(*condition["text"])
+
+
+def test_the_encoder_loads_once_however_its_device_is_spelt(tiny_pipeline, monkeypatch):
+    """Like "cuda", "cpu:0" differs from the device that its tensors report."""
+    prompts, device = cafm.make("Prompts", model=str(tiny_pipeline), width=12), torch.device("cpu:0")
+    (first,) = prompts.encode(["a"], device)
+    monkeypatch.delattr("cafm.components.text.fetch_part")
+    assert prompts.encode(["a"], device)[0].equal(first)
+
+
+def test_weights_stored_like_the_released_ones_give_diffusers_images(tiny_pipeline, tmp_path):
+    """All in bf16, and the encoder in shards as a language model whose head is tied to its embedding."""
+    from diffusers import ZImagePipeline
+    from transformers import Qwen3ForCausalLM
+
+    theirs = ZImagePipeline.from_pretrained(tiny_pipeline).to(torch.bfloat16)
+    theirs.save_pretrained(tmp_path)
+    encoder = Qwen3ForCausalLM.from_pretrained(tmp_path / "text_encoder", tie_word_embeddings=True)
+    shutil.rmtree(tmp_path / "text_encoder")
+    encoder.save_pretrained(tmp_path / "text_encoder", max_shard_size="4KB")
+
+    model = cafm.load(tmp_path).with_size(32, 48).with_sampling(sampler=cafm.make("Euler", steps=1))
+    noise = Noise(0, [0], model.shape, like=torch.zeros(()))()
+    options = {"height": 32, "width": 48, "num_inference_steps": 1, "guidance_scale": 0}
+    expected = theirs.to(torch.float32)("a cat", latents=noise, output_type="pt", **options).images
+    assert ((model.sample("a cat") / 2 + 0.5).clamp(0, 1) - expected).abs().max() < 0.1 / 255
 
 
 def test_an_encoder_is_known_by_its_weights_and_not_its_place(tiny_pipeline, tmp_path):
