@@ -40,7 +40,6 @@ class Steps(Dataset):
     def __init__(self, index: Index, decoder: Decoder, cursor: Cursor) -> None:
         self.index, self.decoder, self.cursor = index, decoder, cursor
         self.order = Order(index.counts, cursor.seed)
-        self.pool: Sequence[int] | np.ndarray = range(len(index))  # of stand-ins for corrupt samples
 
     def __getitem__(self, step: int) -> Delivery:
         corrupt: list[tuple[str, str]] = []
@@ -57,6 +56,10 @@ class Steps(Dataset):
     def gather(self, numbers: np.ndarray, corrupt: list[tuple[str, str]]) -> dict[str, np.ndarray]:
         return collate([self._sample(number, corrupt) for number in numbers.tolist()])
 
+    def stand_ins(self, attempt: int) -> range | np.ndarray:
+        """The samples that may replace a corrupt one."""
+        return range(len(self.index))
+
     def _sample(self, number: int, corrupt: list[tuple[str, str]]) -> Sample:
         for candidate in self._candidates(number):
             record = self.index[candidate]
@@ -70,7 +73,8 @@ class Steps(Dataset):
         """The sample, then its stand-ins, which are the same on every rank and in every epoch."""
         yield number
         for attempt in range(1, ATTEMPTS):
-            yield self.pool[derive_seed(self.cursor.seed, "instead", number, attempt) % len(self.pool)]
+            pool = self.stand_ins(attempt)
+            yield pool[derive_seed(self.cursor.seed, "instead", number, attempt) % len(pool)]
 
 
 class BucketSteps(Steps):
@@ -83,9 +87,14 @@ class BucketSteps(Steps):
         self.decoders, self.turns = decoders, BucketOrder(buckets, index.counts, cursor.seed, cursor.batch)
 
     def choose(self, step: int) -> np.ndarray:
-        bucket, numbers = self.turns.take(step, self.cursor.share)
-        self.decoder, self.pool = self.decoders[bucket], self.turns.members[bucket]
+        self.bucket, numbers = self.turns.take(step, self.cursor.share)
+        self.decoder = self.decoders[self.bucket]
         return numbers
+
+    def stand_ins(self, attempt: int) -> range | np.ndarray:
+        """A rare shape may have no sound sample. Unlike latents, any image can be cropped to it."""
+        any_image = attempt > ATTEMPTS // 2 and self.decoder.dtype == "uint8"
+        return super().stand_ins(attempt) if any_image else self.turns.members[self.bucket]
 
 
 class RememberedSteps(Steps):

@@ -83,6 +83,14 @@ def test_a_corrupt_image_is_replaced_within_a_bucket(tmp_path):
     assert set(flat(read(shards(tmp_path, size=48, buckets=True, max_corrupt=1), 6)[0])) == {1, 2}
 
 
+def test_a_bucket_without_a_sound_image_borrows_from_the_others(tmp_path):
+    cut = numbered_png(0, (90, 40))[:60]  # which still tells its size
+    write_tar(tmp_path / "0.tar", [("0.png", cut), ("1.png", numbered_png(1, (50, 50)))])
+    with closing(shards(tmp_path, size=48, buckets=True, max_corrupt=0.5).batches(Cursor(0, 2))) as batches:
+        drawn = {batch["x"].shape[2:]: numbers_in(batch) for batch in (next(batches), next(batches))}
+    assert drawn == {(32, 64): [1, 1], (48, 48): [1, 1]}
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", [1, 3, 6])
 def test_headers_give_the_upright_size(format, orientation):
