@@ -3,8 +3,7 @@ import logging
 import pytest
 import torch
 
-from tests.data.conftest import tiny_vae  # noqa: F401
-from tests.pretrained import inception_weights, tiny_dinov2  # noqa: F401
+from tests.pretrained import inception_weights, tiny_dinov2, tiny_vae  # noqa: F401
 from tests.zimage import photos, tiny_pipeline  # noqa: F401
 
 

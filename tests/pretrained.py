@@ -1,4 +1,4 @@
-"""Random weights in the formats of the pretrained extractors."""
+"""Random weights in the formats of the pretrained extractors and the autoencoder."""
 
 import pytest
 import torch
@@ -27,4 +27,20 @@ def tiny_dinov2(tmp_path_factory):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         transformers.Dinov2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("dinov2"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_vae(tmp_path_factory):
+    """The folder of a random autoencoder with stride 2."""
+    from diffusers import AutoencoderKL
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        AutoencoderKL(
+            block_out_channels=(8, 8),
+            down_block_types=("DownEncoderBlock2D",) * 2,
+            up_block_types=("UpDecoderBlock2D",) * 2,
+            norm_num_groups=4,
+        ).save_pretrained(folder := tmp_path_factory.mktemp("pipeline") / "vae")
     return folder

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,8 +5,9 @@ from safetensors.torch import load_file
 import cafm
 from cafm.cli import main
 from cafm.weights.files import read_weights
+from tests.helpers import FIXTURES
 
-PARITY = Path(__file__).parent / "fixtures" / "parity"
+PARITY = FIXTURES / "parity"
 TINY = {
     "sit": ["Run.network=@SiT", "SiT.depth=1", "SiT.width=16", "SiT.heads=2", "SiT.patch=7"],
     "jit": [

@@ -1,14 +1,13 @@
-from pathlib import Path
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import cafm
+from tests.helpers import parity
 
 
 def test_a_public_imagenet_checkpoint_knows_its_classes_by_name(tmp_path):
-    tensors = load_file(Path(__file__).parent / "fixtures" / "parity" / "sit_generator.safetensors")
+    tensors = parity("SiT", "generator")
     tensors["y_embedder.embedding_table.weight"] = torch.zeros(1001, 24)
     save_file(tensors, tmp_path / "public.safetensors")
     model = cafm.load(tmp_path / "public.safetensors", heads=2)

@@ -67,10 +67,10 @@ def test_the_index_is_cached_outside_the_folder_and_follows_changes(folder, monk
     with monkeypatch.context() as patch:
         patch.delattr(index, "open_shard")  # which any scan needs
         assert shards(folder).info.count == 30
-    write_shards(folder, [8, 20, 3])
-    assert shards(folder).info.count == 31
+    write_shards(folder, [12, 20, 3])  # of another size, since a file system's clock may not have moved
+    assert shards(folder).info.count == 35
     monkeypatch.setenv("CAFM_CACHE", str(folder / "000.tar" / "unwritable"))
-    assert shards(folder).info.count == 31
+    assert shards(folder).info.count == 35
 
 
 def test_shards_from_the_stock_writer(tmp_path):

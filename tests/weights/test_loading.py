@@ -196,7 +196,7 @@ def test_afm_starts_as_the_flow_model_that_it_is_given(sit_run):
     generator = (
         trainer_for("gin/small/afm.gin", f"INIT={sit_run}", "Run.network=@SiT").players["generator"].model
     )
-    x, t = torch.randn(2, 1, 14, 14), torch.tensor([0.5, 1.0])
+    x, t = torch.randn(2, 1, 14, 14, generator=torch.Generator().manual_seed(0)), torch.tensor([0.5, 1.0])
     torch.testing.assert_close(
         generator(x, t, labels([1, 2]), t / 2), cafm.load(sit_run).velocity(x, t, [1, 2])
     )
