@@ -1,9 +1,11 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Reading a user's text, and writing files so that a crash or a full disk never leaves half of one."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from cafm.errors import UsageError
 
 
 @contextmanager
@@ -17,6 +19,13 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def write_text(path: Path, text: str) -> None:

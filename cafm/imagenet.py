@@ -1,14 +1,21 @@
-"""English names for ImageNet's classes, which models know only by their WordNet ids.
+"""ImageNet's classes: the WordNet ids by which models know them, and their English names.
 
 The names are WordNet 3.0's (© 2006 Princeton University), for the classes of ILSVRC 2012.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
-from cafm.data.packing.classes import imagenet_synsets
 from cafm.errors import require, suggest
+
+ASSETS = Path(__file__).parent / "assets"
+
+
+@cache
+def imagenet_synsets() -> list[str]:
+    """The WordNet ids of ILSVRC 2012's classes, sorted, which is how public checkpoints number them."""
+    return (ASSETS / "imagenet_synsets.txt").read_text().split()
 
 
 def number_of(name: str, class_names: Sequence[str]) -> int | None:
@@ -24,7 +31,7 @@ def number_of(name: str, class_names: Sequence[str]) -> int | None:
 @lru_cache(4)
 def _numbers_by_name(class_names: tuple[str, ...]) -> dict[str, list[int]]:
     """A class's first name outranks the synonyms of other classes."""
-    lines = (Path(__file__).parent / "assets" / "imagenet_names.txt").read_text("utf-8").lower().splitlines()
+    lines = (ASSETS / "imagenet_names.txt").read_text("utf-8").lower().splitlines()
     names = dict(zip(imagenet_synsets(), lines, strict=True))
     first: dict[str, list[int]] = {}
     synonyms: dict[str, list[int]] = {}

@@ -1,6 +1,6 @@
 """Samples from WebDataset shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -18,7 +18,7 @@ from cafm.data.batches import Delivery, Tally
 from cafm.data.buckets import Size, bucket_sizes, nearest
 from cafm.data.images import Unreadable
 from cafm.data.index import Index
-from cafm.data.indexed import BucketSteps, indexed_batches, loaded
+from cafm.data.indexed import bucketed_batches, indexed_batches
 from cafm.data.locate import BUILT_IN, Location, locate
 from cafm.data.remote import shown
 from cafm.data.samples import Decoder, Sample, collate, payload_of, raw_label, text_of
@@ -84,9 +84,7 @@ class Shards:
     def batches(self, cursor: Cursor) -> Batches:
         tally = Tally(self.max_corrupt, self.info.count)
         if self._sizes:
-            return loaded(
-                BucketSteps(self._index, self._decoders, self._bucket_of, cursor), self.workers, tally
-            )
+            return bucketed_batches(self._index, self._decoders, self._bucket_of, cursor, self.workers, tally)
         if self._indexed:
             return indexed_batches(self._index, self._decoder, cursor, self.workers, tally)
         return StreamFeed(self._location.shards, self._decoder, cursor, self.workers, tally)
@@ -172,7 +170,7 @@ class Shards:
         manifest = self._location.manifest
         records = list(islice(self._records(), PROBED))
         classes = self._count_classes(records)
-        captioned = manifest.captions if manifest else any(map(_has_caption, records))
+        captioned = manifest.captions if manifest else _any_has(records, text_of)
         require(captioned or not self.captions, f"{self.name} has no captions. Add them with `cafm pack`.")
         captions = captioned and not classes if self.captions is None else self.captions
         shape, dtype = self._stored_form(records)
@@ -198,7 +196,7 @@ class Shards:
             return len(self._location.manifest.class_names)
         if self.classes is not None:
             return self.classes
-        labelled = any(map(_has_label, records))
+        labelled = _any_has(records, raw_label)
         if self._location.remote:
             require(
                 not labelled,
@@ -231,13 +229,9 @@ class Shards:
         return forms[0]
 
 
-def _has_caption(record: Record) -> bool:
-    with suppress(Unreadable):
-        return text_of(record) is not None
-    return False
-
-
-def _has_label(record: Record) -> bool:
-    with suppress(Unreadable):
-        return raw_label(record) is not None
+def _any_has(records: Sequence[Record], field_of: Callable[[Record], str | None]) -> bool:
+    for record in records:
+        with suppress(Unreadable):
+            if field_of(record) is not None:
+                return True
     return False

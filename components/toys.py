@@ -84,9 +84,8 @@ class Checkerboard:
     def _draw(self, random: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         column = random.integers(self.squares, size=count)
         row = 2 * random.integers(self.squares // 2, size=count) + column % 2
-        return (
-            np.stack([column, row], axis=1) + random.random((count, 2))
-        ) * 4 / self.squares - 2, column * 0
+        points = np.stack([column, row], axis=1) + random.random((count, 2))
+        return points * 4 / self.squares - 2, np.zeros_like(column)
 
 
 class _Drawn:
@@ -96,16 +95,13 @@ class _Drawn:
         self.draw, self.cursor, self.step = draw, cursor, cursor.step
 
     def __next__(self) -> TensorDict:
-        cursor = self.cursor
-        points, labels = self.draw(
-            np.random.default_rng(derive_seed(cursor.seed, "toy", self.step)), cursor.batch
-        )
+        random = np.random.default_rng(derive_seed(self.cursor.seed, "toy", self.step))
         self.step += 1
-        share = cursor.batch // cursor.ranks
-        ours = slice(cursor.rank * share, (cursor.rank + 1) * share)
-        return TensorDict(
-            x=torch.from_numpy(points[ours]).float(), label=torch.from_numpy(labels[ours]), batch_size=[share]
+        share = self.cursor.share
+        x, label = (
+            torch.from_numpy(a[share.start : share.stop]) for a in self.draw(random, self.cursor.batch)
         )
+        return TensorDict(x=x.float(), label=label, batch_size=[len(share)])
 
     def state(self) -> None:
         return None

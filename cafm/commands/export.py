@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from cafm.errors import require
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -15,14 +17,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from cafm.export import export
+    require(options.format == "sit" or not options.unused_channels, "--unused-channels is for --format sit.")
 
-    file, usage = export(
-        options.model,
-        options.format,
-        options.out,
-        options.unused_channels,
-        options.overwrite,
-        options.pipeline,
-    )
-    print(f"Wrote {file}\n{usage}")
+    from cafm.export.checkpoint import export_checkpoint
+    from cafm.export.pipeline import export_pipeline
+    from cafm.weights.files import read_weights, relocated
+
+    stored = relocated(read_weights(options.model), options.pipeline)
+    out = options.out and options.out.expanduser()
+    if options.format == "diffusers":
+        path, usage = export_pipeline(stored, out, options.overwrite)
+    else:
+        path, usage = export_checkpoint(
+            stored, options.format, out, options.overwrite, options.unused_channels
+        )
+    print(f"Wrote {path}\n{usage}")

@@ -35,8 +35,7 @@ class Index:
     def __init__(self, shards: Sequence[Shard], in_memory: bool = False) -> None:
         self.shards = shards
         self.contents = [_whole(shard) for shard in shards] if in_memory else []
-        tables = [scan(BytesIO(data), s.name) for s, data in zip(shards, self.contents, strict=False)]
-        tables = tables or _tables([Path(shard.name) for shard in shards], scan)
+        tables = self._tables(scan)
         self.counts = np.array([len(table) for table in tables])
         self.firsts = np.cumsum(self.counts) - self.counts
         self.table = np.concatenate(tables)
@@ -61,8 +60,7 @@ class Index:
 
     def sizes(self) -> np.ndarray:
         """Each image's height and width, as (samples, 2); zeros for an unreadable one."""
-        tables = [measure(BytesIO(data), s.name) for s, data in zip(self.shards, self.contents, strict=False)]
-        return np.concatenate(tables or _tables([Path(shard.name) for shard in self.shards], measure))
+        return np.concatenate(self._tables(measure))
 
     @property
     def classes(self) -> int:
@@ -71,6 +69,13 @@ class Index:
     @property
     def bytes(self) -> int:
         return int((self.table[:, END] - self.table[:, START]).sum())
+
+    def _tables(self, scanner: Scanner) -> list[np.ndarray]:
+        if self.contents:
+            return [
+                scanner(BytesIO(data), s.name) for s, data in zip(self.shards, self.contents, strict=True)
+            ]
+        return _cached_tables([Path(shard.name) for shard in self.shards], scanner)
 
 
 def scan(file: IO[bytes], name: str) -> np.ndarray:
@@ -98,7 +103,7 @@ def check_count(shard: Shard, count: int) -> None:
     )
 
 
-def cache_file(shard: Path, scanner: Scanner = scan) -> Path:
+def _cache_file(shard: Path, scanner: Scanner) -> Path:
     """Outside the data's folder, which may be read-only. A changed shard gets another file."""
     status = shard.stat()
     identity = os.fsencode(f"{shard.resolve()} {status.st_size} {status.st_mtime_ns}")
@@ -106,8 +111,8 @@ def cache_file(shard: Path, scanner: Scanner = scan) -> Path:
     return folder / f"{hashlib.sha256(identity).hexdigest()[:32]}.npy"
 
 
-def table_of(shard: Path, scanner: Scanner) -> np.ndarray:
-    cached = cache_file(shard, scanner)
+def _cached_table(shard: Path, scanner: Scanner) -> np.ndarray:
+    cached = _cache_file(shard, scanner)
     with suppress(OSError, ValueError, EOFError):
         return np.load(cached)
     with open_shard(Shard(str(shard))) as file:
@@ -117,13 +122,13 @@ def table_of(shard: Path, scanner: Scanner) -> np.ndarray:
     return table
 
 
-def _tables(shards: list[Path], scanner: Scanner) -> list[np.ndarray]:
+def _cached_tables(shards: list[Path], scanner: Scanner) -> list[np.ndarray]:
     # Each rank starts elsewhere, and then finds the others' work in the cache.
     first = len(shards) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
     turn = shards[first:] + shards[:first]
     quiet = not log.isEnabledFor(logging.INFO)
     tables = {
-        s: table_of(s, scanner)
+        s: _cached_table(s, scanner)
         for s in tqdm(turn, "indexing", unit="shard", delay=2, leave=False, disable=quiet)
     }
     return [tables[shard] for shard in shards]

@@ -23,13 +23,18 @@ MEMORY_BYTES = 256 << 20  # data sets up to this size, both stored and decoded, 
 def indexed_batches(index: Index, decoder: Decoder, cursor: Cursor, workers: int, tally: Tally) -> Feed:
     decoded = len(index) * math.prod(decoder.shape) * np.dtype(decoder.dtype).itemsize
     if max(decoded, index.bytes) <= MEMORY_BYTES and not decoder.features:
-        return Feed(
-            map(RememberedSteps(index, decoder, cursor).__getitem__, itertools.count(cursor.step)), tally
-        )
-    return loaded(Steps(index, decoder, cursor), workers, tally)
+        steps = RememberedSteps(index, decoder, cursor)
+        return Feed(map(steps.__getitem__, itertools.count(cursor.step)), tally)
+    return _from_workers(Steps(index, decoder, cursor), workers, tally)
 
 
-def loaded(steps: "Steps", workers: int, tally: Tally) -> Feed:
+def bucketed_batches(
+    index: Index, decoders: Sequence[Decoder], buckets: np.ndarray, cursor: Cursor, workers: int, tally: Tally
+) -> Feed:
+    return _from_workers(BucketSteps(index, decoders, buckets, cursor), workers, tally)
+
+
+def _from_workers(steps: "Steps", workers: int, tally: Tally) -> Feed:
     loader = DataLoader(steps, sampler=itertools.count(steps.cursor.step), **loader_options(workers))
     return Feed(iter(loader), tally)
 

@@ -7,7 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from cafm.errors import require
-from cafm.sampling.prompts import PER_PROMPT, read_json_lines, read_text
+from cafm.files import read_text
+from cafm.sampling.prompts import PER_PROMPT, read_json_lines
 from cafm.sampling.record import Record
 
 GENEVAL = {

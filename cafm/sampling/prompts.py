@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from cafm.errors import UsageError, require
-from cafm.files import replacing, write_text
+from cafm.files import read_text, replacing, write_text
 
 PER_PROMPT = 4  # in both benchmarks
 
@@ -95,10 +95,3 @@ def read_json_lines(path: Path, keys: dict[str, type]) -> list[dict[str, Any]]:
             )
     require(rows, f"{path} is empty.")
     return rows
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from cafm.contracts.data import Codec, Conditioner, Source
-from cafm.data.codecs import check_codec, check_conditioner
+from cafm.data.signatures import check_codec, check_conditioner
 from cafm.errors import require
 from cafm.registry import settings, supply
 

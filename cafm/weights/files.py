@@ -79,7 +79,7 @@ def read_weights(location: str | Path) -> Stored:
     if card:
         require(card["format"] <= FORMAT, f"{path} was written by a newer cafm. Upgrade to read it.")
         return Stored(path, tensors, card["network"], card)
-    tensors = public.plain_names(tensors)
+    tensors = public.unwrapped(tensors)
     return Stored(path, tensors, public.recognize(path, tensors))
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from cafm.data.packing.classes import imagenet_synsets
 from cafm.errors import UsageError, require
 from cafm.generator import Generator
+from cafm.imagenet import imagenet_synsets
 from cafm.model import Model
 from cafm.registry import find_stored, make, rebuild
 from cafm.sampling import named_protocol

@@ -41,7 +41,8 @@ def read_torch_file(path: Path) -> dict[str, Tensor]:
     return content
 
 
-def plain_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Without what DDP, compilation and JiT's trainer add to the names."""
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 

@@ -50,10 +50,9 @@ def construct(cls: type, build: Callable[[], nn.Module]) -> nn.Module:
 
 
 def _initializes(cls: Any) -> bool:
-    return hasattr(cls, "initialize") and list(inspect.signature(cls.initialize).parameters)[1:] == [
-        "name",
-        "tensor",
-    ]
+    """Whether it has our `initialize(name, tensor)`, and not some other method of that name."""
+    parameters = list(inspect.signature(cls.initialize).parameters) if hasattr(cls, "initialize") else []
+    return parameters[1:] == ["name", "tensor"]
 
 
 def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:

@@ -7,7 +7,7 @@ import torch
 import cafm
 from cafm import UsageError
 from cafm.cli import main
-from cafm.data.codecs import check_codec
+from cafm.data.signatures import check_codec
 from cafm.randomness import seeded
 from tests.data.helpers import everything, pack, shards
 

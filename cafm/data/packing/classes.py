@@ -3,25 +3,24 @@
 import logging
 import unicodedata
 from collections.abc import Collection, Sequence
-from functools import cache
 from pathlib import Path
 
 from cafm.data.samples import class_number
 from cafm.errors import UsageError, require, suggest
+from cafm.files import read_text
+from cafm.imagenet import imagenet_synsets
 
 log = logging.getLogger(__name__)
-
-
-@cache
-def imagenet_synsets() -> list[str]:
-    """The WordNet ids of ILSVRC 2012's classes, sorted, which is how public checkpoints number them."""
-    return (Path(__file__).parents[2] / "assets" / "imagenet_synsets.txt").read_text().split()
 
 
 def number_classes(
     labels: Collection[str], choice: str | None, numbered: bool, known: Sequence[str] = ()
 ) -> tuple[list[str], dict[str, int]]:
-    """The class names, and each label's number. `choice` is the value of --classes."""
+    """The class names, and each label's number.
+
+    `choice` is the value of --classes. With `numbered`, a label such as "7" means the class of that number,
+    and `known` are the source's own names for those numbers.
+    """
     if choice == "none" or not labels:
         return [], {}
     clean = {label: _clean(label) for label in labels}
@@ -46,8 +45,8 @@ def number_classes(
     else:
         names = sorted(named, key=(lambda name: (class_number(name), name)) if all_numbers else None)
     places = {name: number for number, name in enumerate(names)}
-    for name in sorted(named - places.keys()):
-        raise UsageError(f"{choice} does not list the class {name}.{suggest(name, names)}")
+    if unlisted := sorted(named - places.keys()):
+        raise UsageError(f"{choice} does not list the class {unlisted[0]}.{suggest(unlisted[0], names)}")
     return names, {label: places[name] for label, name in clean.items()}
 
 
@@ -58,8 +57,4 @@ def _clean(label: str) -> str:
 
 def _read_names(path: Path) -> list[str]:
     require(path.is_file(), f"--classes takes sorted, none or a file with one name a line, not {path}.")
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return [_clean(line.strip()) for line in lines if line.strip()]
+    return [_clean(line.strip()) for line in read_text(path).splitlines() if line.strip()]

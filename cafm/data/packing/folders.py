@@ -12,10 +12,10 @@ from stat import S_ISREG
 from PIL import Image
 
 from cafm.data.images import EXTENSIONS, FORMATS
-from cafm.data.packing.classes import imagenet_synsets
 from cafm.data.packing.items import Collection, Item
 from cafm.data.packing.tables import Row, read_table
 from cafm.errors import require
+from cafm.imagenet import imagenet_synsets
 
 LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"})
 # Pictures too, so they are listed as unreadable, not passed over.
@@ -136,7 +136,7 @@ def _looks_like_a_picture(entry: os.DirEntry[str]) -> bool:
 
 
 def _sidecar(image: str) -> str | None:
-    stem = image.rpartition(".")[0]
+    stem, _ = os.path.splitext(image)  # noqa: PTH122
     for name in (f"{image}.txt", f"{stem}.txt", f"{stem}.TXT") if image else ():
         if os.path.isfile(name):  # noqa: PTH113
             return Path(name).read_text(encoding="utf-8-sig").strip()

@@ -18,7 +18,6 @@ from tqdm import tqdm
 
 from cafm.contracts.data import Codec, Conditioner
 from cafm.data.buckets import bucket_sizes
-from cafm.data.codecs import signature_of
 from cafm.data.images import MAX_PIXELS, Unreadable
 from cafm.data.locate import locate
 from cafm.data.manifest import NAME, UNFINISHED, Manifest, Shard
@@ -28,6 +27,7 @@ from cafm.data.packing.encode import caption_bytes, encoded
 from cafm.data.packing.items import Collection, Item, Plan
 from cafm.data.packing.sources import open_source
 from cafm.data.samples import array_bytes
+from cafm.data.signatures import signature_of
 from cafm.data.tars import END, write_record
 from cafm.data.workers import available_cores
 from cafm.errors import UsageError, require

@@ -27,6 +27,13 @@ def test_an_unrelated_table_can_be_skipped_and_a_picture_needs_no_extension(tmp_
     assert sorted(numbers_in(everything(tmp_path / "out"))) == [0, 1, 2, 3, 4]
 
 
+def test_a_picture_without_an_extension_does_not_take_its_folders_caption(tmp_path):
+    files = {"set.v1/download": numbered_png(0), "set.txt": "notes", "set.v1/1.png": numbered_png(1)}
+    write_files(tmp_path, files | {"set.v1/1.txt": "one"})
+    assert pack(tmp_path / "set.v1", tmp_path / "out", "--size=8") == 0
+    assert sorted(everything(tmp_path / "out")["text"]) == ["", "one"]
+
+
 def test_dated_splits_are_no_classes(tmp_path, capsys):
     source = write_files(
         tmp_path / "coco", {f"{split}2017/0.png": numbered_png(0) for split in ("train", "val")}

@@ -19,20 +19,13 @@ def export_pipeline(stored: Stored, out: Path | None, overwrite: bool) -> tuple[
     """Returns the folder, and a sentence on how to use it."""
     network, codec, conditioner, sampling = _checked_parts(stored)
     require(out or stored.path.is_file(), f"{stored.path} is a pipeline already. Give --out to copy it.")
-    out = (out or stored.path.parent / "export" / "diffusers").expanduser().resolve()
+    out = (out or stored.path.parent / "export" / "diffusers").resolve()
     sources = {
         "vae": fetch_part(codec.model, codec.subfolder or ""),
         "text_encoder": fetch_part(conditioner.model, conditioner.subfolders[0]),
         "tokenizer": fetch_part(conditioner.model, conditioner.subfolders[1]),
     }
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        require((out / INDEX).is_file(), f"{out} exists and is no pipeline. Give another --out.")
-        require(overwrite, f"{out} exists. Give another --out, or --overwrite.")
-        read = (stored.path, *sources.values())
-        require(
-            not any(path.resolve().is_relative_to(out) for path in read),
-            f"{out} holds parts of the model itself. Give another --out.",
-        )
+    _require_replaceable(out, overwrite, [stored.path, *sources.values()])
 
     partial = out.with_name(f".partial.{out.name}")
     shutil.rmtree(partial, ignore_errors=True)
@@ -45,7 +38,8 @@ def export_pipeline(stored: Stored, out: Path | None, overwrite: bool) -> tuple[
         write_tensors(partial / "transformer" / WEIGHTS, stored.tensors, {"format": "pt"})
         _write_configuration(partial, network, codec, getattr(sampling.sampler, "shift", 1.0))
         out.mkdir(exist_ok=True)
-        for part in sorted(partial.iterdir(), key=lambda path: path.name == INDEX):  # other files there stay
+        # The index comes last, since it makes the folder a pipeline. Other files there stay.
+        for part in sorted(partial.iterdir(), key=lambda path: path.name == INDEX):
             shutil.rmtree(out / part.name, ignore_errors=True)
             part.replace(out / part.name)
     finally:
@@ -59,6 +53,16 @@ def export_pipeline(stored: Stored, out: Path | None, overwrite: bool) -> tuple[
         f"Use ZImagePipeline.from_pretrained({str(out)!r})(PROMPT, {options}).\n"
         "Its guidance_scale is cafm's --guidance less 1."
     )
+
+
+def _require_replaceable(out: Path, overwrite: bool, sources: list[Path]) -> None:
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        require((out / INDEX).is_file(), f"{out} exists and is no pipeline. Give another --out.")
+        require(overwrite, f"{out} exists. Give another --out, or --overwrite.")
+        require(
+            not any(path.resolve().is_relative_to(out) for path in sources),
+            f"{out} holds parts of the model itself. Give another --out.",
+        )
 
 
 def _checked_parts(stored: Stored) -> tuple[Any, Any, Any, Any]:

@@ -1,4 +1,4 @@
-"""Checkpoints in the layouts that the scripts of SiT and JiT load, and Z-Image's in diffusers'."""
+"""Checkpoints in the layouts that the scripts of SiT and JiT load."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,9 +11,8 @@ from torch import Tensor
 from cafm.errors import UsageError, require
 from cafm.files import replacing
 from cafm.registry import rebuild
-from cafm.weights.files import Stored, read_weights, relocated
+from cafm.weights.files import Stored
 from cafm.weights.load import generator_description
-from cafm.weights.pipeline_export import export_pipeline
 from cafm.weights.public import recognize
 from cafm.weights.tensors import require_match, tensors_of
 
@@ -24,7 +23,7 @@ class Layout:
     file: str  # the default name
     norm: str
     prediction: str
-    paths: tuple[str, ...]  # the interpolants that its sampler knows
+    interpolants: tuple[str, ...]  # those that its sampler knows
     patches: tuple[int, ...]
     channels: int
     unseen: dict[str, dict[str, int]]  # by size, the published values that loading does not check
@@ -36,7 +35,7 @@ LAYOUTS = {
         file="sit.pt",
         norm="layer",
         prediction="velocity",
-        paths=("Linear", "GVP", "VP"),
+        interpolants=("Linear", "GVP", "VP"),
         patches=(2, 4, 8),
         channels=4,
         unseen={"heads": {"S": 6, "B": 12, "L": 16, "XL": 16}},
@@ -46,7 +45,7 @@ LAYOUTS = {
         file="checkpoint-last.pth",
         norm="rms",
         prediction="data",
-        paths=("Linear",),
+        interpolants=("Linear",),
         patches=(16, 32),
         channels=3,
         unseen={"heads": {"B": 12, "L": 16, "H": 16}, "context_start": {"B": 4, "L": 8, "H": 10}},
@@ -54,19 +53,10 @@ LAYOUTS = {
 }
 
 
-def export(
-    run: Path,
-    format: str,
-    out: Path | None = None,
-    unused_channels: bool = False,
-    overwrite: bool = False,
-    pipeline: str | None = None,
+def export_checkpoint(
+    stored: Stored, format: str, out: Path | None, overwrite: bool, unused_channels: bool
 ) -> tuple[Path, str]:
-    """Write the averaged generator. Returns the file, and a sentence on how to use it."""
-    stored = relocated(read_weights(run), pipeline)
-    require(format == "sit" or not unused_channels, "--unused-channels is for --format sit.")
-    if format == "diffusers":
-        return export_pipeline(stored, out, overwrite)
+    """Returns the file, and a sentence on how to use it."""
     layout = LAYOUTS[format]
     arguments = _checked_arguments(stored, layout)
     out = out or stored.path.parent / "export"
@@ -102,7 +92,7 @@ def _checked_arguments(stored: Stored, layout: Layout) -> dict[str, Any]:
         f"it uses the norm {arguments.get('norm')}": arguments.get("norm") not in (None, layout.norm),
         f"it predicts {arguments['prediction']}": arguments["prediction"] != layout.prediction,
         "it was trained to jump in a few steps": arguments.get("target_time") or _is_discrete(stored),
-        f"its interpolant is {_path(stored)}": _path(stored) not in layout.paths,
+        f"its interpolant is {_interpolant(stored)}": _interpolant(stored) not in layout.interpolants,
         "its images are not square": height != width,
     }
     found = " and ".join(reason for reason, present in obstacles.items() if present)
@@ -114,7 +104,7 @@ def _checked_arguments(stored: Stored, layout: Layout) -> dict[str, Any]:
     return arguments
 
 
-def _path(stored: Stored) -> str:
+def _interpolant(stored: Stored) -> str:
     """The interpolant's name, followed by its arguments unless they are the defaults."""
     if not stored.card:
         return "Linear"
@@ -149,7 +139,8 @@ def _usage(stored: Stored, layout: Layout, arguments: dict[str, Any], out: Path,
     if unused:
         return "Like the released weights, it loads into a SiT built with learn_sigma=True."
     if layout.network == "SiT":
-        options = f"--image-size {8 * side} --num-classes {seen['classes']} --path-type {_path(stored)}"
+        options = f"--image-size {8 * side} --num-classes {seen['classes']}"
+        options += f" --path-type {_interpolant(stored)}"
         return f"Give SiT's sample.py or sample_ddp.py: --ckpt {out} {model} {options}"
     renamed = "" if out.name == layout.file else f" (and name the file {layout.file})"
     options = f"--img_size {side} --class_num {seen['classes']}"
