@@ -22,10 +22,11 @@ BATCH = 32
 
 class _Pretrained:
     network: Any
+    size: int  # of the images that the network sees
 
     @cached_property
     def digest(self) -> str:
-        return cache.digest(type(self).__name__, *self.network.state_dict().values())
+        return cache.digest(type(self).__name__, self.size, *self.network.state_dict().values())
 
     def __call__(self, samples: Tensor) -> dict[str, Tensor]:
         require(
@@ -47,6 +48,7 @@ class Inception(_Pretrained):
     """torch-fidelity's port of the TensorFlow Inception graph. `weights` is a local copy of its download."""
 
     weights: str | None = None
+    size = 299
     distance = "fid"
     metrics = ("Frechet", "SpatialFrechet", "InceptionScore", "PrecisionRecall", "KernelDistance")
 
@@ -94,11 +96,18 @@ class Inception(_Pretrained):
 @cafm.register("extractor")
 @dataclass
 class DINOv2(_Pretrained):
-    """DINOv2's class token, as dgm-eval takes it. `weights` is a folder or a Hugging Face name."""
+    """DINOv2's class token, as dgm-eval takes it. `weights` is a folder or a Hugging Face name.
+
+    Images are resized to `size`. Published scores use 224; less is faster, and enough for tiny images.
+    """
 
     weights: str = "facebook/dinov2-large"
+    size: int = 224
     distance = "fd_dinov2"
     metrics = ("Frechet", "PrecisionRecall", "KernelDistance")
+
+    def __post_init__(self) -> None:
+        require(self.size > 0 and self.size % 14 == 0, "DINOv2.size must be a multiple of its patch, 14.")
 
     @cached_property
     def network(self) -> nn.Module:
@@ -126,8 +135,9 @@ class DINOv2(_Pretrained):
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         pictures = (Image.fromarray(pixels) for pixels in images.permute(0, 2, 3, 1).cpu().numpy())
+        size = (self.size, self.size)
         resized = np.stack(
-            [np.asarray(picture.resize((224, 224), Image.Resampling.BICUBIC)) for picture in pictures]
+            [np.asarray(picture.resize(size, Image.Resampling.BICUBIC)) for picture in pictures]
         )
         x = torch.from_numpy(resized).to(images.device) / 255
         x = (x - x.new_tensor([0.485, 0.456, 0.406])) / x.new_tensor([0.229, 0.224, 0.225])

@@ -96,16 +96,13 @@ def test_dinov2_follows_dgm_eval_and_refuses_partial_weights(tiny_dinov2, tmp_pa
     network = transformers.Dinov2Model.from_pretrained(tiny_dinov2)
     images = noise_images(2, 0)
     transforms = pytest.importorskip("torchvision.transforms.functional")
-    resized = (
-        transforms.to_pil_image(image).resize((224, 224), Image.Resampling.BICUBIC) for image in images
-    )
-    x = torch.stack([transforms.to_tensor(picture) for picture in resized])
-    expected = network(
-        transforms.normalize(x, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-    ).last_hidden_state
-    torch.testing.assert_close(
-        cafm.make("DINOv2", weights=str(tiny_dinov2))(images)["vectors"], expected[:, 0]
-    )
+    usual, small = (cafm.make("DINOv2", weights=str(tiny_dinov2), **given) for given in ({}, {"size": 56}))
+    for extractor, size in ((usual, (224, 224)), (small, (56, 56))):
+        resized = (transforms.to_pil_image(image).resize(size, Image.Resampling.BICUBIC) for image in images)
+        x = torch.stack([transforms.to_tensor(picture) for picture in resized])
+        expected = network(transforms.normalize(x, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+        torch.testing.assert_close(extractor(images)["vectors"], expected.last_hidden_state[:, 0])
+    assert usual.digest != small.digest
 
     network.config.num_hidden_layers = 2
     network.save_pretrained(tmp_path / "partial")
