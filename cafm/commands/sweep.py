@@ -1,6 +1,7 @@
 """Score several models at several guidance scales, for a table and a plot.
 
 Finished scores are kept, so repeating a command resumes it, and more scales or models may be added.
+A study stands for all its runs, and runs that differ only in their seed share a row.
 """
 
 import argparse
@@ -15,7 +16,9 @@ NAME = r"[^\W_][\w .+-]*"  # safe as a folder, a spreadsheet's cell and a legend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="[NAME=]MODEL", help="runs or public checkpoints")
+    parser.add_argument(
+        "models", nargs="+", metavar="[NAME=]MODEL", help="runs, studies or public checkpoints"
+    )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
     add_scoring_arguments(parser)
     sampling = add_model_arguments(parser)
@@ -30,8 +33,9 @@ def run(options: argparse.Namespace) -> None:
 
     import_modules(options)
     evaluation, folder = evaluation_of(options), options.out.expanduser()
-    paths = dict(map(_named, options.models))
-    require(len(paths) == len(options.models), "Two models have the same name. Write each as NAME=MODEL.")
+    named = [_named(text) for given in options.models for text in _runs_in(given)]
+    paths = dict(named)
+    require(len(paths) == len(named), "Two models have the same name. Write each as NAME=MODEL.")
     with joined() as world:
         # They wait on the CPU, so that one at a time needs the GPU's memory.
         models = {name: load_model(path, options, "cpu") for name, path in paths.items()}
@@ -43,9 +47,15 @@ def run(options: argparse.Namespace) -> None:
             print(report(results, folder))
 
 
+def _runs_in(text: str) -> list[str]:
+    from cafm.studies.report import finished_runs
+
+    return [str(run) for run in finished_runs(Path(text).expanduser())] or [text]
+
+
 def _named(text: str) -> tuple[str, str]:
     if not Path(text).exists() and (named := re.fullmatch(f"({NAME})=(.+)", text)):
         return named[1], named[2]
     path = Path(text).expanduser().resolve()
     name = path.name if path.is_dir() else path.parent.name if path.stem == "model" else path.stem
-    return "_".join(re.findall(NAME, name)) or "model", text
+    return "_".join(re.findall(f"{NAME}(?:={NAME})*", name)) or "model", text

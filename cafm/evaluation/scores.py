@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+import statistics
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -135,6 +136,15 @@ def table(rows: Mapping[str, Scores], vary: Collection[str] = ()) -> str:
 
 def as_text(value: float) -> str:
     return f"{value:.2f}" if abs(value) >= 1 else f"{value:#.3g}"
+
+
+def with_spread(values: Sequence[float]) -> str:
+    """The mean over seeds, and their standard deviation."""
+    if not all(map(math.isfinite, values)):
+        return "nan"
+    text = as_text(statistics.fmean(values))
+    decimals = len(text.partition(".")[2])
+    return f"{text} ± {statistics.stdev(values):.{decimals}f}" if len(values) > 1 else text
 
 
 def aligned(lines: list[list[str]]) -> str:

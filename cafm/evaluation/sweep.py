@@ -3,8 +3,10 @@
 import csv
 import logging
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ import torch
 from cafm.errors import require
 from cafm.evaluation.cache import digest
 from cafm.evaluation.evaluation import Evaluation
-from cafm.evaluation.scores import Scores, aligned, as_text, require_comparable
+from cafm.evaluation.scores import Scores, aligned, as_text, require_comparable, with_spread
 from cafm.files import replacing
 from cafm.model import Model
 from cafm.parallel.world import World
@@ -20,6 +22,8 @@ from cafm.sampling.job import model_digest
 from cafm.weights.files import card_of
 
 Cell = tuple[str, float]  # a model's name and a guidance scale
+Curve = dict[float, list[Scores]]  # for each guidance scale, the scores of every seed
+SEED = re.compile(r"-seed=\d+$")  # how a study names the repeats of a run
 TABLE, PLOT, SCORES = "guidance.csv", "guidance.png", "scores"
 
 log = logging.getLogger(__name__)
@@ -55,13 +59,26 @@ def report(results: Mapping[Cell, Scores], folder: Path) -> str:
         writer = csv.DictWriter(file, ["run", "guidance", *names])
         writer.writeheader()
         writer.writerows({"run": run, "guidance": w, **s.values} for (run, w), s in results.items())
-    _plot(results, names, folder / PLOT)
+    curves, caption = _by_group(results), next(iter(results.values())).summary(guidance=False)
+    _plot(curves, names, caption, folder / PLOT)
     lines = [["", "guidance", *names, ""]]
-    for (run, w), scores in results.items():
-        best = min(other.badness(names[0]) for (name, _), other in results.items() if name == run)
-        numbers = [as_text(scores.values.get(name, math.nan)) for name in names]
-        lines.append([run, f"{w:g}", *numbers, "*" * (scores.badness(names[0]) == best < math.inf)])
-    return f"{aligned(lines)}\n{_caption(results)}\nSaved: {folder / TABLE}, {folder / PLOT}"
+    for group, curve in curves.items():
+        badness = {w: fmean(scores.badness(names[0]) for scores in seeds) for w, seeds in curve.items()}
+        for w, seeds in curve.items():
+            numbers = [with_spread(_values(seeds, name)) for name in names]
+            lines.append([group, f"{w:g}", *numbers, "*" * (badness[w] == min(badness.values()) < math.inf)])
+    return f"{aligned(lines)}\n{caption}\nSaved: {folder / TABLE}, {folder / PLOT}"
+
+
+def _by_group(results: Mapping[Cell, Scores]) -> dict[str, Curve]:
+    curves: dict[str, Curve] = {}
+    for (name, w), scores in results.items():
+        curves.setdefault(SEED.sub("", name), {}).setdefault(w, []).append(scores)
+    return curves
+
+
+def _values(seeds: list[Scores], name: str) -> list[float]:
+    return [scores.values.get(name, math.nan) for scores in seeds]
 
 
 def _claim(folder: Path) -> None:
@@ -104,11 +121,7 @@ def _scores(model: Model, evaluation: Evaluation, path: Path, world: World) -> S
     return scores
 
 
-def _caption(results: Mapping[Cell, Scores]) -> str:
-    return next(iter(results.values())).summary(guidance=False)
-
-
-def _plot(results: Mapping[Cell, Scores], names: list[str], path: Path) -> None:
+def _plot(curves: Mapping[str, Curve], names: list[str], caption: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     columns = min(len(names), 3)
@@ -116,13 +129,15 @@ def _plot(results: Mapping[Cell, Scores], names: list[str], path: Path) -> None:
     figure = Figure(figsize=(max(3.6 * columns, 6), 2.8 * rows + 0.4), layout="constrained")
     for place, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, place)
-        for run in dict.fromkeys(run for run, _ in results):
-            curve = {w: s.values.get(name, math.nan) for (other, w), s in results.items() if other == run}
-            axes.plot(list(curve), list(curve.values()), marker="o", markersize=4, label=run)
-        higher = any(s.metrics.get(name, {}).get("higher_is_better") for s in results.values())
+        for group, curve in curves.items():
+            points = [_values(seeds, name) for seeds in curve.values()]
+            (line,) = axes.plot(list(curve), list(map(fmean, points)), marker="o", markersize=4, label=group)
+            axes.vlines(list(curve), list(map(min, points)), list(map(max, points)), color=line.get_color())
+        every = (scores for curve in curves.values() for seeds in curve.values() for scores in seeds)
+        higher = any(scores.metrics.get(name, {}).get("higher_is_better") for scores in every)
         axes.set(xlabel="guidance scale", title=f"{name} {'↑' if higher else '↓'}")
         axes.grid(alpha=0.3)
     figure.axes[0].legend()
-    figure.suptitle(_caption(results), fontsize=8, wrap=True, parse_math=False)
+    figure.suptitle(caption, fontsize=8, wrap=True, parse_math=False)
     with replacing(path) as partial:
         figure.savefig(partial, dpi=130)

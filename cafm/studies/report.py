@@ -3,7 +3,6 @@
 import csv
 import io
 import logging
-import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,13 +13,13 @@ import torch
 
 from cafm.errors import suggest
 from cafm.evaluation import Scores
-from cafm.evaluation.scores import aligned, as_text, differences
+from cafm.evaluation.scores import aligned, differences, with_spread
 from cafm.files import write_text
 from cafm.pictures import is_image
 from cafm.studies.plan import Job
 from cafm.studies.settings import Study
 from cafm.training.experiment import Experiment
-from cafm.training.folder import METRICS_FILE, SCORES_FILE, preview_path, read_summary
+from cafm.training.folder import METRICS_FILE, RESULTS_FILE, SCORES_FILE, preview_path, read_summary
 from cafm.training.logs import read_metrics
 from cafm.training.previews import preview_count, real_picture
 
@@ -70,7 +69,7 @@ def report(
     from cafm.studies import figures  # matplotlib is slow to import
 
     rows = outcomes + ([Outcome(HELD_OUT, HELD_OUT, FINISHED, held_out.values, held_out)] if held_out else [])
-    write_text(folder / "results.csv", _spreadsheet(rows))
+    write_text(folder / RESULTS_FILE, _spreadsheet(rows))
     text = "\n\n".join([*map(_table, _comparable_parts(rows)), study.note]).strip()
     write_text(folder / "results.txt", text + "\n")
     print(f"\n{text}\n")
@@ -90,6 +89,15 @@ def report(
         count = first.execution.previews or preview_count(first.data, device)
         real = real_picture(first.data, count) if is_image(first.data.info.shape) else None
         figures.side_by_side(real, previews, folder / "samples.png")
+
+
+def finished_runs(folder: Path) -> list[Path]:
+    """In the study's order; none if `folder` is no study's."""
+    if not (folder / RESULTS_FILE).is_file():
+        return []
+    with (folder / RESULTS_FILE).open(encoding="utf-8-sig", newline="") as file:
+        runs = [folder / name for row in csv.DictReader(file) if (name := row.get("run"))]
+    return [run for run in runs if read_summary(run)]
 
 
 def _grouped(rows: list[Outcome]) -> dict[str, list[Outcome]]:
@@ -143,16 +151,10 @@ def _table(rows: list[Outcome]) -> str:
 
 
 def _cell(name: str, members: list[Outcome]) -> str:
-    """The mean over seeds, and their standard deviation."""
     values = [member.numbers[name] for member in members if name in member.numbers]
-    if not values or not all(map(math.isfinite, values)):
-        return "nan" if values else ""
-    mean = statistics.fmean(values)
-    if name in ("steps", "seconds"):
-        return f"{mean:,.0f}"
-    text = as_text(mean)
-    decimals = len(text.partition(".")[2])
-    return f"{text} ± {statistics.stdev(values):.{decimals}f}" if len(values) > 1 else text
+    if not values:
+        return ""
+    return f"{statistics.fmean(values):,.0f}" if name in ("steps", "seconds") else with_spread(values)
 
 
 def _remark(members: list[Outcome]) -> str:

@@ -17,6 +17,7 @@ CONFIG_FILE = "config.gin"
 METRICS_FILE = "metrics.jsonl"
 SCORES_FILE = "scores.json"
 SUMMARY_FILE = "summary.json"
+RESULTS_FILE = "results.csv"  # a study's
 CHECKPOINTS = "checkpoints"
 _HEADER = "# Written by cafm. To repeat this run: cafm train --gin=THIS_FILE --out ANOTHER_FOLDER\n\n"
 _ELSEWHERE = "Choose another folder with --out."
@@ -30,7 +31,7 @@ def saved_config(folder: Path) -> Config | None:
         folder / MODEL_FILE,
         folder / METRICS_FILE,
         folder / SCORES_FILE,
-        folder / "results.csv",
+        folder / RESULTS_FILE,
         *folder.glob(f"{CHECKPOINTS}/[!.]*"),
     ]
     has_results = any(result.exists() and result.stat().st_size for result in results)

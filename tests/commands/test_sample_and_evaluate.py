@@ -137,6 +137,24 @@ def test_a_sweep_tabulates_plots_and_resumes(capsys, monkeypatch):
     assert printed(capsys, *command) != text
 
 
+def test_a_sweep_of_a_study_gives_the_mean_and_spread_over_its_seeds(capsys):
+    Path("study.gin").write_text(
+        "Study.runs = ['b', 'a']\nStudy.seeds = [1, 2]\nTrial.file = 'gin/toy/fm.gin'"
+    )
+    cafm.train("study.gin", {"STEPS": 2, "DATA": "@Ring()", "Execution.preview_every": None}, "study")
+    np.savez("ring.npz", np.random.default_rng(0).normal(size=(50, 2)).astype("float32"))
+    command = ["sweep", "study", "--reference", "ring.npz", "--count", 40, "--guidance", 1, "--out", "sweep"]
+    lines = printed(capsys, *command, "--steps", 2).splitlines()
+    rows = list(csv.DictReader(Path("sweep/guidance.csv").read_text().splitlines()))
+    assert [row["run"] for row in rows] == ["b-seed=1", "b-seed=2", "a-seed=1", "a-seed=2"]
+    name, _, mean, _, spread, *_ = lines[1].split()
+    distances = [float(row["fd"]) for row in rows[:2]]
+    assert (name, lines[2].split()[0]) == ("b", "a")
+    assert (float(mean), float(spread)) == pytest.approx(
+        (np.mean(distances), np.std(distances, ddof=1)), abs=0.005
+    )
+
+
 def test_a_users_components_are_imported_only_on_request(capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr("cafm.registry._COMPONENTS", cafm.registry.components())
