@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from cafm.contracts.data import Codec, Condition, Conditioner
 from cafm.errors import require
 from cafm.generator import Generator
+from cafm.precision import arithmetic
 from cafm.registry import make
 from cafm.sampling import Sampling
 from cafm.sampling.field import GuidedField
 from cafm.sampling.noise import Noise
-from cafm.sampling.protocols import arithmetic, written
+from cafm.sampling.protocols import written
 
 Conditions = Condition | Sequence[Condition] | Tensor | TensorDict
 

@@ -1,7 +1,7 @@
 """The arithmetic of a run. Weights, optimizer state, times and logits stay in at least float32."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any, Literal
 
@@ -27,18 +27,23 @@ def autocast(precision: Precision, device: torch.device) -> AbstractContextManag
 @contextmanager
 def tensor_cores(precision: Precision, device: torch.device, onednn: bool = True) -> Iterator[None]:
     """For forward and backward passes: whether a GPU may round products to TF32, and a CPU's library."""
-    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     allowed = device.type == "cuda" and precision in ("tf32", "bf16")
     through_onednn = onednn and device.type == "cpu" and onednn_is_faster_and_exact()
-    torch.set_float32_matmul_precision("medium" if through_onednn else "high" if allowed else "highest")
-    torch.backends.cudnn.allow_tf32 = allowed
-    try:
+    with (
+        _rounding("medium" if through_onednn else "high" if allowed else "highest", tf32_in_cudnn=allowed),
         # Fused attention makes many tiny products, and oneDNN takes long to set each one up.
-        with sdpa_kernel(SDPBackend.MATH) if through_onednn else nullcontext():
-            yield
-    finally:
-        torch.set_float32_matmul_precision(before[0])
-        torch.backends.cudnn.allow_tf32 = before[1]
+        sdpa_kernel(SDPBackend.MATH) if through_onednn else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def arithmetic(device: torch.device, precision: Precision = "float32") -> Iterator[None]:
+    """For sampling and scoring: the given precision on a GPU and float32 elsewhere, whatever training has set."""
+    lowered = device.type == "cuda" and precision == "bf16"
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    with tensor_cores(precision, device), torch.autocast(kind, torch.bfloat16, enabled=lowered):
+        yield
 
 
 @cache
@@ -52,9 +57,34 @@ def onednn_is_faster_and_exact() -> bool:
     if "AMD" not in cpu.get("cpu_name", "") or not cpu.get("avx512_bf16") or cpu.get("amx_tile"):
         return False
     matrix = torch.rand(256, 256, generator=torch.Generator(), dtype=torch.float32, device="cpu")
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
-    with torch.autocast("cpu", enabled=False):
+    with _rounding("medium"), torch.autocast("cpu", enabled=False):
         product = matrix @ matrix
-    torch.set_float32_matmul_precision(before)
     return torch.allclose(product.double(), matrix.double() @ matrix.double(), rtol=1e-5, atol=0)
+
+
+@contextmanager
+def _rounding(products: str, tf32_in_cudnn: bool = False) -> Iterator[None]:
+    """Torch has two old flags for this and a newer one for each operator. Both kinds are set, and restored.
+
+    It refuses to read an old flag that contradicts the new ones, as when the caller has set only those.
+    """
+    backends: Any = torch.backends
+    operators = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    new_flags = [operator.fp32_precision for operator in operators]
+    old_products, old_cudnn = "highest", True  # torch's defaults
+    with suppress(RuntimeError):
+        old_products = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        old_cudnn = backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision(products)
+    backends.cudnn.allow_tf32 = tf32_in_cudnn
+    backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = (
+        "tf32" if tf32_in_cudnn else "ieee"
+    )
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(old_products)
+        backends.cudnn.allow_tf32 = old_cudnn
+        for operator, flag in zip(operators, new_flags, strict=True):
+            operator.fp32_precision = flag

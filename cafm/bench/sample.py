@@ -16,11 +16,11 @@ from cafm.errors import require
 from cafm.generator import Generator
 from cafm.model import Model
 from cafm.parallel.world import default_device
+from cafm.precision import arithmetic
 from cafm.randomness import seeded
 from cafm.registry import make, spec_of
 from cafm.sampling import named_protocol
 from cafm.sampling.noise import Noise
-from cafm.sampling.protocols import arithmetic
 
 CLASSES = 1000
 logger = logging.getLogger(__name__)

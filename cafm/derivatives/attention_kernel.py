@@ -43,7 +43,7 @@ def second_derivative(
 def launch_options(size: int, dtype: torch.dtype) -> dict[str, Any]:
     """Seven tiles are in use at once, and must fit a multiprocessor's shared memory."""
     padded = max(16, triton.next_power_of_2(size))
-    exact = dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     tile = 64 if dtype.itemsize == 2 else 32
     products = "ieee" if exact else "tf32"
     return {

@@ -10,7 +10,7 @@ from cafm.contracts.evaluation import Extractor, Features, Moments
 from cafm.errors import require
 from cafm.evaluation.frechet import RunningMoments
 from cafm.evaluation.samples import Samples
-from cafm.sampling.protocols import arithmetic
+from cafm.precision import arithmetic
 from cafm.sampling.share import Share, progress, summed
 
 MAX_FEATURES = 8192  # a covariance of this size takes 0.5 GB, and its eigenvectors minutes

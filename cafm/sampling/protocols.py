@@ -1,8 +1,6 @@
 """Every choice between a generator's weights and its 8-bit images, and the published sets of choices."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -13,14 +11,13 @@ from torch import Tensor
 from cafm.contracts.data import Codec, Condition, Conditioner
 from cafm.contracts.sampling import Sampler
 from cafm.errors import require
-from cafm.precision import tensor_cores
 from cafm.randomness import derive_seed
 from cafm.registry import make, rebuild, settings, spec_of
 
 Name = Literal["default", "sit", "jit"]
 LabelOrder = Literal["cycle", "sorted", "random"]
 Rounding = Literal["nearest", "half_up", "down"]
-Precision = Literal["float32", "tf32", "bf16"]
+GpuPrecision = Literal["float32", "tf32", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class _Defaults:
     channels: int | None = None
     labels: LabelOrder = "cycle"
     rounding: Rounding = "nearest"
-    gpu_precision: Precision = "float32"
+    gpu_precision: GpuPrecision = "float32"
     decoders: tuple[tuple[str, str], ...] = ()  # a codec's autoencoder, and the one that decodes for it
 
 
@@ -75,7 +72,7 @@ class Sampling:
         labels: LabelOrder | None = None,
         decoder: str | None = None,
         rounding: Rounding | None = None,
-        gpu_precision: Precision | None = None,
+        gpu_precision: GpuPrecision | None = None,
     ) -> None:
         defaults = _PROTOCOLS[protocol]
         self.protocol = protocol
@@ -127,15 +124,6 @@ class Sampling:
 
     def to_bytes(self, images: Tensor) -> Tensor:
         return to_bytes(images, self.rounding)
-
-
-@contextmanager
-def arithmetic(device: torch.device, precision: Precision = "float32") -> Iterator[None]:
-    """Compute in the given precision on a GPU, whatever training has set, and in float32 elsewhere."""
-    lowered = device.type == "cuda" and precision == "bf16"
-    kind = "cuda" if device.type == "cuda" else "cpu"
-    with tensor_cores(precision, device), torch.autocast(kind, torch.bfloat16, enabled=lowered):
-        yield
 
 
 @lru_cache(1)  # previews and sweeps would otherwise load its weights again and again

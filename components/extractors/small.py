@@ -12,8 +12,8 @@ import cafm
 from cafm.errors import require
 from cafm.evaluation import cache
 from cafm.evaluation.samples import Samples
+from cafm.precision import arithmetic
 from cafm.randomness import seeded
-from cafm.sampling.protocols import arithmetic
 
 CPU = torch.device("cpu")
 
