@@ -3,58 +3,45 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from cafm.bench.contestant import STEP_OF, Contestant, configuration
+from cafm.bench.contestant import Contestant, Pool, configuration
 from cafm.bench.measure import machine
+from cafm.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.parallel.world import default_device
 
-TOLERANCE = {
-    "float32": 1e-4,
-    "tf32": 1e-2,
-    "bf16": 1e-1,
-}  # some 100 times each format's rounding error, or less
-SHALLOW = [
-    "SiT.depth=3",
-    "JiT.depth=3",
-    "JiT.context_start=1",
-]  # every kind of block, and float64 stays quick
+# Well above each format's rounding error, and well below that of a wrong derivative.
+TOLERANCE = {"float64": 1e-9, "float32": 1e-4, "tf32": 1e-2, "bf16": 1e-1}
+# Every kind of block, and few enough for float64 to stay quick.
+SHALLOW = ["SiT.depth=3", "JiT.depth=3", "JiT.context_start=1"]
+
+EAGER = "Execution.compile=False"
+EXACT = ["PRECISION=float64", "JVP.mode=forward", EAGER]
+PATHS = {
+    "float32, eager": ["PRECISION=float32", EAGER],
+    "float32, tiled attention": ["PRECISION=float32", EAGER, "Execution.attention=tiled"],
+    "default": [],
+    "bf16": ["PRECISION=bf16"],
+}
+TRITON = {"bf16, Triton attention": ["PRECISION=bf16", EAGER, "Execution.attention=triton"]}
 
 
-def run(model: str, batch: int, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def run(model: str, batch: int, overrides: Sequence[str] = (), triton: bool = True) -> dict[str, Any]:
     device = default_device()
-    paths = {
-        "float32, eager": ["PRECISION=float32", "Execution.compile=False"],
-        "float32, tiled attention": [
-            "PRECISION=float32",
-            "Execution.compile=False",
-            "Execution.attention=tiled",
-        ],
-        "default": [],
-        "bf16": ["PRECISION=bf16"],
-    }
-    if device.type == "cuda":
-        paths["bf16, Triton attention"] = [
-            "PRECISION=bf16",
-            "Execution.compile=False",
-            "Execution.attention=triton",
-        ]
-    pool: dict[Any, Tensor] = {}
-    exact = ["PRECISION=float64", "JVP.mode=forward", "Execution.compile=False"]
+    paths = PATHS | TRITON if triton and device.type == "cuda" else PATHS
+    pool: Pool = {}
     contestants = {
         name: Contestant(configuration(model, *SHALLOW, *overrides, *settings), batch, pool)
-        for name, settings in (paths | {"exact": exact}).items()
+        for name, settings in paths.items()
     }
-    reference = contestants.pop("exact")
-    expected = {player: reference.gradient(player) for player in STEP_OF}
+    # Last, so that its weights are the others' to the last bit.
+    reference = Contestant(configuration(model, *SHALLOW, *overrides, *EXACT), batch, pool)
+    expected = {player: reference.gradient(player) for player in (DISCRIMINATOR, GENERATOR)}
     errors: dict[str, Any] = {}
     for name, contestant in contestants.items():
         found = {
             p: float((contestant.gradient(p) - wanted).norm() / wanted.norm())
             for p, wanted in expected.items()
         }
-        precision = contestant.trainer.run.precision
-        allowed = TOLERANCE["float32" if precision == "tf32" and device.type == "cpu" else precision]
+        allowed = TOLERANCE[contestant.products]
         errors[name] = {**found, "right": all(error < allowed for error in found.values())}
     return {
         "model": model,

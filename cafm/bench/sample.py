@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cafm.bench.contestant import recipe
+from cafm.bench.contestant import architecture
 from cafm.bench.measure import machine, seconds
+from cafm.checks.flow import perturbed
 from cafm.errors import require
 from cafm.generator import Generator
 from cafm.model import Model
@@ -76,17 +77,13 @@ def run(models: Sequence[str], batch: int, steps: int, guidance: float, rounds: 
 
 def random_model(name: str, device: torch.device) -> Model:
     """Without a decoder, which costs both sides the same."""
-    sizes = dict(override.partition(".")[2].split("=") for override in recipe(name)[1][:2])
-    require(sizes, f"{name} has no published sampler. Use a SiT or a JiT, such as SiT-B/2 or JiT-B/16.")
-    family, patch = ("SiT" if name.upper().startswith("SIT") else "JiT"), int(sizes["patch"])
-    shape = (4, 32, 32) if family == "SiT" else (3, 16 * patch, 16 * patch)
-    with seeded(device, "bench"), torch.no_grad():
-        network = make(family, shape=shape, classes=CLASSES, size=sizes["size"], patch=patch)
-        for parameter in network.parameters():
-            if not parameter.any():  # a fresh network gives zero, and any two samplers would agree
-                parameter.normal_(std=0.02)
+    family, size, patch = named = architecture(name)
+    require(size, f"{name} has no published sampler. Use a SiT or a JiT, such as SiT-B/2 or JiT-B/16.")
+    shape = (4, named.side // 8, named.side // 8) if family == "SiT" else (3, named.side, named.side)
+    with seeded(device, "bench"), device:  # a fresh network gives zero, and any two samplers would agree
+        network = perturbed(make(family, shape=shape, classes=CLASSES, size=size, patch=patch), std=0.02)
     generator, labels = Generator(network, make("Linear")), make("Labels", classes=CLASSES)
-    return Model(generator, shape, make("Pixels"), labels, named_protocol(family.lower(), shape)).to(device)
+    return Model(generator, shape, make("Pixels"), labels, named_protocol(family.lower(), shape))
 
 
 @torch.no_grad()

@@ -7,10 +7,9 @@ from statistics import median
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from cafm.bench.contestant import RATIO, Contestant, configuration
+from cafm.bench.contestant import Contestant, Pool, configuration
 from cafm.bench.measure import machine, matrix_rate, seconds
 from cafm.config.config import Config
 from cafm.contracts.training import DISCRIMINATOR, GENERATOR
@@ -18,6 +17,7 @@ from cafm.precision import onednn_is_faster_and_exact
 from cafm.training.experiment import assemble
 from cafm.training.memory import example_condition
 
+RATIO = 16
 # Algorithm 1 with every token in D's last block. Any β₁ above 0 makes Adam keep both moments, as AdamW does.
 ALGORITHM_1 = [
     "JVP.mode=forward",
@@ -25,7 +25,8 @@ ALGORITHM_1 = [
     "SiT.shortcut=False",
     "JiT.shortcut=False",
 ]
-FM, SAME_PRODUCTS = "flow matching", "baseline, with our oneDNN"
+DEFAULT, FM = "default", "flow matching"
+EAGER, COMPILED, WITH_ONEDNN = "baseline, eager", "baseline, compiled", "baseline, with our oneDNN"
 logger = logging.getLogger(__name__)
 
 
@@ -38,25 +39,14 @@ def run(
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
     ours = [*overrides, *[f"PRECISION={precision}"] * bool(precision)]
-    pool: dict[Any, Tensor] = {}
+    pool: Pool = {}
     default = Contestant(configuration(model, *ours), batch, pool)
-    contestants, device = {"default": default}, default.device
+    contestants, device = {DEFAULT: default}, default.device
     if not alone:
-        compiled = default.trainer.layout.compiled
         contestants[FM] = Contestant(configuration(model, *ours, objective="fm"), batch, pool)
-        baselines = {"baseline, eager": (False, False)} | (
-            {"baseline, compiled": (True, False)} if compiled else {}
-        )
-        if device.type == "cpu" and onednn_is_faster_and_exact():
-            baselines[SAME_PRODUCTS] = (compiled, True)
-        for name, (compile_, onednn) in baselines.items():
-            settings = [
-                *overrides,
-                *ALGORITHM_1,
-                f"Execution.compile={compile_}",
-                f"Execution.onednn={onednn}",
-            ]
-            contestants[name] = Contestant(configuration(model, *settings), batch, pool, math_attention=True)
+        for name, settings in _baselines(default).items():
+            config = configuration(model, *overrides, *ALGORITHM_1, *settings)
+            contestants[name] = Contestant(config, batch, pool, math_attention=True)
 
     times: dict[str, Any] = {name: {p: [] for p in c.trainer.players} for name, c in contestants.items()}
     for number in range(rounds + 1):
@@ -68,22 +58,33 @@ def run(
                 measured.append(seconds(partial(contestant.step, player), device))
     paths = {name: _summary(contestant, times[name], batch) for name, contestant in contestants.items()}
 
-    speed = paths["default"]["images_per_second"]
-    work = speed * _operations(configuration(model, *overrides))
+    speeds = {name: path["images_per_second"] for name, path in paths.items()}
+    work = speeds[DEFAULT] * _operations(configuration(model, *overrides))
     result = {"model": model, "batch": batch, **machine(device), "paths": paths}
     result["share_of_matrix_rate"] = work / matrix_rate(default.trainer.run.precision, device)
     if not alone:
-        baseline = max(
-            (paths[n] for n in baselines if n != SAME_PRODUCTS), key=lambda p: p["images_per_second"]
-        )
-        result["speedup"] = speed / baseline["images_per_second"]
-        result["speedup_at_equal_products"] = speed / paths.get(SAME_PRODUCTS, baseline)["images_per_second"]
-        result["memory_ratio"] = paths["default"]["peak_memory_bytes"] / baseline["peak_memory_bytes"]
-        result["epoch_in_fm_epochs"] = paths[FM]["images_per_second"] / speed
+        baseline = max(paths.keys() & {EAGER, COMPILED}, key=speeds.__getitem__)
+        result["speedup"] = speeds[DEFAULT] / speeds[baseline]
+        if default.products == contestants[baseline].products:
+            result["speedup_at_equal_products"] = speeds[DEFAULT] / speeds.get(WITH_ONEDNN, speeds[baseline])
+        result["memory_ratio"] = paths[DEFAULT]["peak_memory_bytes"] / paths[baseline]["peak_memory_bytes"]
+        result["epoch_in_fm_epochs"] = speeds[FM] / speeds[DEFAULT]
     return result
 
 
+def _baselines(default: Contestant) -> dict[str, list[str]]:
+    """Stock torch's matrix products, compiled too if ours is; and oneDNN's, where ours come from there."""
+    compiled = default.trainer.layout.compiled
+    baselines = {EAGER: ["Execution.compile=False", "Execution.onednn=False"]}
+    if compiled:
+        baselines[COMPILED] = ["Execution.compile=True", "Execution.onednn=False"]
+    if default.device.type == "cpu" and default.trainer.execution.onednn and onednn_is_faster_and_exact():
+        baselines[WITH_ONEDNN] = [f"Execution.compile={compiled}"]
+    return baselines
+
+
 def _summary(contestant: Contestant, times: dict[str, list[float]], batch: int) -> dict[str, Any]:
+    """Each player's first time is its warm-up. Flow matching has only G steps."""
     g_step = median(times[GENERATOR][1:])
     d_step = median(times[DISCRIMINATOR][1:]) if DISCRIMINATOR in times else None
     return {

@@ -16,36 +16,47 @@ from cafm.files import write_text
 from cafm.parallel.world import default_device
 
 Item = tuple[str, dict[str, Any]]
-GPU_SECONDS = 480  # after which nothing new is begun, so that the suite ends within ten minutes
+GPU_SECONDS = 480  # after which nothing new is begun; what is under way has two minutes left of ten
+OUT_OF_TIME = "out of time; a second run finds the compiled code in its cache"
 logger = logging.getLogger(__name__)
 
 
 def plan(device: torch.device) -> list[Item]:
-    """In order of importance. The baseline's memory bounds the batch of a comparison."""
-    large = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 70 * 2**30
+    """In order of importance. Compiling may use up the time, so one model is finished before the next.
+
+    The Triton kernel comes last: no default uses it, and a faulty kernel can disable the process's GPU.
+    """
+    gpu = device.type == "cuda"
+    large = gpu and torch.cuda.get_device_properties(device).total_memory > 70 * 2**30
     sit, jit = ("SiT-XL/2", "JiT-H/16") if large else ("SiT-B/2", "JiT-B/16")
-    batches = {sit: 8, jit: 4} if device.type == "cuda" else {sit: 2, jit: 2}
-    precisions = ["tf32", "bf16"] if device.type == "cuda" else ["float32"]
-    steps = [
-        {"model": m, "batch": b, "precision": p, "rounds": 3} for p in precisions for m, b in batches.items()
+    batches = {sit: 8, jit: 4} if gpu else {sit: 2, jit: 2}  # the baseline's memory bounds them
+
+    def accuracy(model: str, triton: bool) -> Item:
+        return "accuracy", {"model": model, "batch": batches[model], "triton": triton}
+
+    def step(model: str, batch: int, precision: str, **options: Any) -> Item:
+        return "step", {"model": model, "batch": batch, "precision": precision, "rounds": 3, **options}
+
+    def comparisons(model: str) -> list[Item]:
+        precisions = ["tf32", "bf16"] if gpu else ["float32"]
+        return [accuracy(model, triton=False), *(step(model, batches[model], p) for p in precisions)]
+
+    def attention(method: str) -> Item:
+        return step(sit, 32, "bf16", overrides=[f"Execution.attention={method}"], alone=True)
+
+    items = [
+        *comparisons(sit),
+        ("sample", {"models": [sit, jit], "batch": batches[sit], "steps": 3, "guidance": 1.0, "rounds": 3}),
+        *comparisons(jit),
+        ("loop", {"model": jit, "batch": batches[jit], "steps": 10}),
     ]
-    items: list[Item] = [("accuracy", {"model": model, "batch": batch}) for model, batch in batches.items()]
-    items += [("step", arguments) for arguments in steps]
-    items += [
-        ("sample", {"models": [sit, jit], "batch": batches[sit], "steps": 3, "guidance": 1.0, "rounds": 3})
-    ]
-    items += [("loop", {"model": jit, "batch": batches[jit], "steps": 10})]
-    if large:  # the shipped micro-batches, then each method of attention in bf16
-        alone = {"rounds": 3, "alone": True}
-        items += [
-            ("step", {"model": m, "batch": 2 * b, "precision": "tf32", **alone}) for m, b in batches.items()
-        ]
-        for method in ("plain", "triton", "tiled"):
-            overrides = [f"Execution.attention={method}"]
-            items += [
-                ("step", {"model": sit, "batch": 32, "precision": "bf16", "overrides": overrides, **alone})
-            ]
-    return items
+    if large:
+        shipped_micro_batches = {sit: 16, jit: 8}
+        items += [step(model, batch, "tf32", alone=True) for model, batch in shipped_micro_batches.items()]
+        items += [attention("plain"), attention("tiled")]
+    if gpu:
+        items += [accuracy(sit, triton=True), accuracy(jit, triton=True)]
+    return [*items, attention("triton")] if large else items
 
 
 def run(out: Path) -> dict[str, Any]:
@@ -53,24 +64,31 @@ def run(out: Path) -> dict[str, Any]:
     results: list[dict[str, Any]] = []
     suite = {"format": 1, **machine(device), "file": str(out), "results": results}
     for name, arguments in plan(device):
-        benchmark = import_module(f"cafm.bench.{name}")
-        entry: dict[str, Any] = {"benchmark": name, "arguments": arguments}
-        if device.type == "cuda" and time.perf_counter() - start > GPU_SECONDS:
-            entry["skipped"] = "out of time; a second run finds the compiled code in its cache"
-        else:
-            try:
-                entry["result"] = benchmark.run(**arguments)
-                logger.info(benchmark.describe(entry["result"]) + "\n")
-            except torch.OutOfMemoryError:
-                entry["skipped"] = "out of memory"
-        results.append(entry)
+        late = device.type == "cuda" and time.perf_counter() - start > GPU_SECONDS
+        outcome: dict[str, Any] = {"skipped": OUT_OF_TIME} if late else _attempt(name, arguments)
+        results.append({"benchmark": name, "arguments": arguments, **outcome})
         write_text(out, json.dumps(suite, indent=2) + "\n")
-        require(
-            entry.get("result", {}).get("right", True), f"A fast path gives wrong gradients here. See {out}."
-        )
+        right = outcome.get("result", {}).get("right", True)
+        require(right, f"A fast path gives wrong gradients here. See {out}.")
         gc.collect()
         torch.cuda.empty_cache()
+    failed = [entry["benchmark"] for entry in results if "failed" in entry]
+    require(not failed, f"These benchmarks failed: {', '.join(failed)}. The others' results are in {out}.")
     return suite
+
+
+def _attempt(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """One benchmark's failure must not cost the figures of all that follow."""
+    benchmark = import_module(f"cafm.bench.{name}")
+    try:
+        result = benchmark.run(**arguments)
+    except torch.OutOfMemoryError:
+        return {"skipped": "out of memory"}
+    except Exception as error:
+        logger.exception(f"The benchmark {name} failed with {arguments}.")
+        return {"failed": f"{type(error).__name__}: {error}"}
+    logger.info(benchmark.describe(result) + "\n")
+    return {"result": result}
 
 
 def describe(suite: dict[str, Any]) -> str:

@@ -114,11 +114,11 @@ def _check_discriminator(network: nn.Module, x: Tensor, t: Tensor, condition: Te
 
 
 @torch.no_grad()
-def perturbed(module: nn.Module) -> nn.Module:
+def perturbed(module: nn.Module, std: float = 0.1) -> nn.Module:
     """Layers that start at zero would hide whatever lies behind them."""
     for parameter in module.parameters():
         if not parameter.any():
-            parameter.normal_(std=0.1)
+            parameter.normal_(std=std)
     return module
 
 

@@ -8,6 +8,7 @@ import json
 from importlib import import_module
 from pathlib import Path
 
+from cafm.errors import UsageError
 from cafm.options.model import positive
 
 
@@ -64,7 +65,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    import torch
+
     benchmark = import_module(f"cafm.bench.{options.benchmark or 'suite'}")
     common = ["run", "benchmark", "json", *["out"] * bool(options.benchmark)]
-    result = benchmark.run(**{name: value for name, value in vars(options).items() if name not in common})
+    try:
+        result = benchmark.run(**{name: value for name, value in vars(options).items() if name not in common})
+    except torch.OutOfMemoryError as error:
+        alone = ", or leave the baseline out with --alone" if not getattr(options, "alone", True) else ""
+        raise UsageError(f"The GPU is out of memory. Choose a smaller --batch{alone}.") from error
     print(json.dumps(result, indent=2) if options.json else benchmark.describe(result))

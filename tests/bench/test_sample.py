@@ -1,9 +1,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 import cafm
-from cafm.bench.sample import compare, describe
+from cafm.bench.sample import compare, describe, random_model
+from tests.helpers import CPU
 
 PARITY = Path(__file__).parents[1] / "fixtures" / "parity"
 
@@ -25,3 +27,10 @@ def test_fewer_passes_give_the_published_schedules_samples(name, network, guidan
     assert result["difference"] < 1e-5
     settings = {"steps": 10, "guidance": guidance, "batch": 2, "device": "CPU", "torch": ""}
     assert "{} ({})".format(*passes) in describe({**settings, "models": {name: result}})
+
+
+def test_a_random_model_moves_its_noise():
+    model = random_model("SiT-S/8", CPU)
+    assert model.velocity(torch.ones(1, *model.shape), 0.5, 0).any()
+    with pytest.raises(cafm.UsageError, match="no published sampler"):
+        random_model("MLP", CPU)
