@@ -55,7 +55,16 @@ def test_tiled_with_a_mask_for_each_query_and_in_bf16():
     assert worst_error("tiled", tensors.bfloat16(), None) < 0.02
 
 
-def test_tiled_memory_grows_with_the_tokens_and_not_with_their_square():
+@pytest.fixture
+def one_thread():
+    """Torch's fused attention takes a buffer of 1 MiB for each thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_tiled_memory_grows_with_the_tokens_and_not_with_their_square(one_thread):
     def peak(tokens):
         tensors, _ = problem(16, tokens, False, torch.float32, batch=1, heads=1)
         return extra_bytes(lambda: twice(attention.attend, tensors, None), CPU)

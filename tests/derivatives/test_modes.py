@@ -13,6 +13,12 @@ MODES = {"reverse": reverse_mode, "forward": forward_mode}
 STEP = 1e-6
 
 
+@pytest.fixture(autouse=True)
+def same_numbers():
+    """Networks and inputs are all drawn on the CPU, so that a GPU gets the very same problem."""
+    torch.manual_seed(0)
+
+
 class Foreign(nn.Module):
     """A network without stages, around torch's own norms and attention."""
 
@@ -27,10 +33,9 @@ class Foreign(nn.Module):
 
 
 def check_against_finite_differences(network, shape, differentiate, device):
-    torch.manual_seed(0)
     network = randomized(network).to(device, torch.float64)
-    x, *velocities = torch.randn(3, 4, *shape, dtype=torch.float64, device=device)
-    t, condition = torch.rand_like(x.flatten(1)[:, 0]), labels([0, 1, 5, 2]).to(device)
+    x, *velocities = torch.randn(3, 4, *shape, dtype=torch.float64).to(device)
+    t, condition = torch.rand(4, dtype=torch.float64).to(device), labels([0, 1, 5, 2]).to(device)
 
     def loss():
         logits, potential = differentiate(network, x, t, condition, torch.stack(velocities))
@@ -42,7 +47,7 @@ def check_against_finite_differences(network, shape, differentiate, device):
         assert relative_error(logit, (ahead - behind) / (2 * STEP)) < 1e-6
 
     parameters = list(network.parameters())
-    directions = [torch.randn_like(p) for p in parameters]
+    directions = [torch.randn(p.shape, dtype=p.dtype).to(device) for p in parameters]
     value.backward()
     slope = sum((p.grad * d).sum() for p, d in zip(parameters, directions, strict=True))
     ends = []
