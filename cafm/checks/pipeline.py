@@ -19,9 +19,9 @@ BATCH = 4
 
 
 def check_source(source: Any) -> None:
-    def read(cursor: Cursor) -> tuple[TensorDict, Any]:
+    def first_of(cursor: Cursor) -> Tensor:
         with closing(source.batches(cursor)) as batches:
-            return next(batches), batches.state()
+            return next(batches)["x"]
 
     with closing(source.batches(Cursor(0, BATCH))) as batches:
         first, state, second = next(batches), json.loads(json.dumps(batches.state())), next(batches)
@@ -36,10 +36,10 @@ def check_source(source: Any) -> None:
         expect(
             0 <= first["label"].min() <= first["label"].max() < classes, f"labels must lie below {classes}."
         )
-    expect(read(Cursor(0, BATCH))[0]["x"].equal(first["x"]), "one seed must give one order.")
-    resumed, _ = read(Cursor(0, BATCH, step=1, saved=[state]))
-    expect(resumed["x"].equal(second["x"]), "resuming at step 1 must give the second batch.")
-    halves = [read(Cursor(0, BATCH, rank=rank, ranks=2))[0]["x"] for rank in range(2)]
+    expect(first_of(Cursor(0, BATCH)).equal(first["x"]), "one seed must give one order.")
+    resumed = first_of(Cursor(0, BATCH, step=1, saved=[state]))
+    expect(resumed.equal(second["x"]), "resuming at step 1 must give the second batch.")
+    halves = [first_of(Cursor(0, BATCH, rank=rank, ranks=2)) for rank in range(2)]
     expect(
         len(halves[0]) == BATCH // 2 and not torch.equal(*halves),
         "each rank must get its own slice of a batch.",

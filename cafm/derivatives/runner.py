@@ -101,14 +101,9 @@ class StageRunner(nn.Module):
     def _program(self, purpose: Hashable, tensors: Carry, build: Callable[[], Any]) -> Any:
         device = tensors[-1].device
         fused_attention = torch.backends.cuda.flash_sdp_enabled()  # the CPU obeys this flag too
-        arithmetic = (
-            device,
-            torch.is_autocast_enabled(device.type),
-            fused_attention,
-            self.training,
-            self.compiled,
-        )
-        key = self.structure, purpose, arithmetic, tuple((t.shape, t.stride(), t.dtype) for t in tensors)
+        autocast = torch.is_autocast_enabled(device.type)
+        circumstances = device, autocast, fused_attention, self.training, self.compiled
+        key = self.structure, purpose, circumstances, tuple((t.shape, t.stride(), t.dtype) for t in tensors)
         if key not in _PROGRAMS:
             _PROGRAMS[key] = build()
         return _PROGRAMS[key]
@@ -163,6 +158,7 @@ def _weights(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _settings(module: nn.Module) -> tuple[type, str]:
+    """What a trace of `module` may depend on, apart from its tensors."""
     plain = (bool, int, float, str, tuple, type(None))
     values = ((name, value) for name, value in vars(module).items() if isinstance(value, plain))
     return type(module), repr([(name, value) for name, value in values if name != "training"])

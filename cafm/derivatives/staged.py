@@ -37,6 +37,7 @@ def gradient(
     """The potential and its gradient by (x, t): up through the stages, then down through their pullbacks."""
     carry: Carry = (x, t)
     active: tuple[bool, ...] = (True, True)
+    # Each stage's pullback, and how many active entries of the carry it gave and replaced.
     tape: list[tuple[Pullback, int, int]] = []
     with torch.set_grad_enabled(second_order):
         for stage, keeps_rest in _stages(network, condition):

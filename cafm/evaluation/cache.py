@@ -43,7 +43,7 @@ def digest_of_files(paths: Sequence[Path]) -> str:
         return memo.read_text()
     mine = [paths[i] for span in Share.of(len(paths), 1).spans() for i in span]
     with ThreadPoolExecutor() as pool:
-        total = sum(pool.map(_number_of, mine))
+        total = sum(pool.map(_hash_as_number, mine))  # a sum, so that neither order nor ranks matter
     found = digest(sum(from_every_rank(total)))
     with suppress(OSError):
         write_text(memo, found)
@@ -75,6 +75,6 @@ def _entry(key: str, extension: str) -> Path:
     return cache_folder() / f"evaluation-v{VERSION}" / f"{key[:32]}.{extension}"
 
 
-def _number_of(path: Path) -> int:
+def _hash_as_number(path: Path) -> int:
     with path.open("rb") as file:
         return int.from_bytes(hashlib.file_digest(file, "sha256").digest())

@@ -46,10 +46,10 @@ def extract(samples: Samples, extractor: Extractor, device: torch.device, keep: 
             bar.update(min(len(span) * share.ranks, samples.count - bar.n))
     tensors = {name: summed(kept) for name, kept in rows.items()}  # each row is zero on all ranks but one
     for name, running in sums.items():
-        summed(running.total), summed(running.products)
-        tensors[f"{MOMENTS[name]}.mean"], tensors[f"{MOMENTS[name]}.covariance"] = running.moments(
-            samples.count
-        )
+        summed(running.total)
+        summed(running.products)
+        mean, covariance = running.moments(samples.count)
+        tensors |= {f"{MOMENTS[name]}.mean": mean, f"{MOMENTS[name]}.covariance": covariance}
     return tensors
 
 
@@ -57,7 +57,7 @@ def extract(samples: Samples, extractor: Extractor, device: torch.device, keep: 
 def outputs_of(extractor: Extractor, x: Tensor) -> dict[str, Tensor]:
     with arithmetic(x.device):
         outputs = dict(extractor(x))
-    name, vectors = type(extractor).__name__, outputs.get("vectors", x[0, :0].flatten())
+    name, vectors = type(extractor).__name__, outputs.get("vectors", torch.empty(0))
     require(
         vectors.ndim == 2 and len(vectors) == len(x),
         f'The extractor {name} must give "vectors" of the shape (samples, features).',

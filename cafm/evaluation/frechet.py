@@ -42,5 +42,5 @@ def frechet_distance(first: Moments, second: Moments) -> float:
 def _factor(covariance: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(covariance)
     # The square root would turn rounding noise of 1e-16 in the null space into errors of 1e-8 each.
-    real = values > values[-1].abs() * len(values) * torch.finfo(values.dtype).eps
-    return vectors[:, real] * values[real].sqrt()
+    kept = values > values[-1].abs() * len(values) * torch.finfo(values.dtype).eps
+    return vectors[:, kept] * values[kept].sqrt()

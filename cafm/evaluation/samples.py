@@ -136,10 +136,8 @@ class Streamed(Sourced):
         super().__init__(shards, 0)
         self.once, self.count, self.content = shards.once, 0, ""
         for fields in self.once():
-            self.count, self.content = (
-                self.count + len(fields),
-                digest(self.content, fields["x"], fields.get("label", None)),
-            )
+            self.count += len(fields)
+            self.content = digest(self.content, fields["x"], fields.get("label", None))
 
     def read(self, share: Share) -> Iterator[Part]:
         batches = self.once(share.batch * share.ranks)

@@ -1,5 +1,6 @@
 """Where a sampling job keeps its samples. Files appear whole or not at all, so they are its only state."""
 
+import os
 import zipfile
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -55,9 +56,8 @@ class ImageStore(Store):
         return [i for i in range(self.record.count) if self._name(i) not in present]
 
     def add(self, indices: Sequence[int], samples: Tensor) -> None:
-        with ThreadPoolExecutor(
-            max(default_workers(), 4)
-        ) as pool:  # much of the time is waiting for the disk
+        threads = max(default_workers(), 4)  # much of the time is waiting for the disk
+        with ThreadPoolExecutor(threads) as pool:
             list(pool.map(self._write, indices, samples))
 
     def read(self, indices: Sequence[int]) -> Tensor:
@@ -67,9 +67,8 @@ class ImageStore(Store):
         return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
     def finish(self) -> None:
-        for path in self.result.glob(
-            ".*.partial.*"
-        ):  # left by a kill; other tools would take it for a sample
+        """Remove what a kill left half written, which other tools would take for samples."""
+        for path in self.result.glob(".*.partial.*"):
             path.unlink()
 
     def complete(self) -> bool:
@@ -96,6 +95,7 @@ class ArchiveStore(Store):
         return sorted(set(range(self.record.count)).difference(*self._runs()))
 
     def add(self, indices: Sequence[int], samples: Tensor) -> None:
+        # Within a run of consecutive indices, index − row is constant.
         for _, group in groupby(range(len(indices)), lambda row: indices[row] - row):
             rows = list(group)
             with replacing(self._path(range(indices[rows[0]], indices[rows[-1]] + 1))) as partial:
@@ -109,9 +109,9 @@ class ArchiveStore(Store):
             return
         order, labels, read = np.arange(self.record.count), self.record.labels, self._reader()
         if labels and labels == sorted(labels) and labels[0] != labels[-1]:
-            np.random.RandomState(0).shuffle(
-                order
-            )  # ADM's Inception Score does not, and would be far too low
+            # ADM's Inception Score splits the samples as they come, and would be far too low on sorted ones.
+            np.random.RandomState(0).shuffle(order)
+        small_arrays = {"index": order, **({"arr_1": np.array(labels)[order]} if labels else {})}
         first = _as_stored(read(0))
         header = {"descr": first.dtype.str, "fortran_order": False, "shape": (len(order), *first.shape)}
         with replacing(self.result) as partial, zipfile.ZipFile(partial, "w") as archive:
@@ -119,10 +119,7 @@ class ArchiveStore(Store):
                 npy.write_array_header_1_0(file, header)
                 for index in order.tolist():
                     file.write(_as_stored(read(index)).tobytes())
-            for name, values in {
-                "index": order,
-                **({"arr_1": np.array(labels)[order]} if labels else {}),
-            }.items():
+            for name, values in small_arrays.items():
                 with archive.open(f"{name}.npy", "w") as file:
                     npy.write_array(file, values)
 
@@ -145,7 +142,7 @@ class ArchiveStore(Store):
         def read(index: int) -> np.ndarray:
             run = runs[bisect_right(starts, index) - 1]
             with self._path(run).open("rb", buffering=0) as file:
-                file.seek((index - run.stop) * like.nbytes, 2)
+                file.seek((index - run.stop) * like.nbytes, os.SEEK_END)
                 return np.frombuffer(file.read(like.nbytes), like.dtype).reshape(like.shape)
 
         return read
