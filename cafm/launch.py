@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cafm.config.config import Config
+from cafm.errors import require
 from cafm.parallel.world import joined
 from cafm.studies.plan import is_study
 from cafm.studies.study import train_study
@@ -21,10 +22,20 @@ def train(
     `overrides` are "NAME=VALUE" texts as for `--set`, or a dictionary of names and values.
     """
     files = [gin] if isinstance(gin, str | Path) else list(gin)
+    require(
+        not isinstance(overrides, str),
+        "overrides must be a list or a dictionary. Give the folder as out=.",
+    )
     if isinstance(overrides, Mapping):
         overrides = [f"{name}={value}" for name, value in overrides.items()]
     config = Config.load(files, overrides)
-    folder = Path(out).expanduser() if out else Path("runs", "+".join(Path(file).stem for file in files))
+    folder = Path(out).expanduser() if out else Path("runs", "+".join(map(_run_name, files)))
     with joined() as world:
         (train_study if is_study(config) else train_run)(config, folder, world)
     return folder
+
+
+def _run_name(file: str | Path) -> str:
+    """gin/small/fm.gin gives small-fm, since gin/toy/fm.gin needs a folder of its own."""
+    parts = Path(file).with_suffix("").parts
+    return "-".join(parts[1:]) if parts[:1] == ("gin",) and len(parts) > 1 else Path(file).stem

@@ -179,3 +179,5 @@ def _import(statement: Import) -> None:
             f"{statement.origin}: cannot import {error.name}. Install it, or put it beside the gin file "
             "or in the working directory."
         ) from None
+    except SyntaxError as error:
+        raise UsageError(f"{error.filename}:{error.lineno}: {error.msg}.") from None

@@ -13,6 +13,7 @@ from cafm.data.remote import shown
 from cafm.errors import UsageError, require, suggest
 
 SHIPPED = (Path(__file__).parents[1] / "configs").resolve()
+PATH_MACROS = ("DATA", "INIT", "REFERENCE")  # text on the command line, even for a folder named 2024
 
 
 class Key(NamedTuple):
@@ -52,7 +53,7 @@ class Binding:
     key: Key
     value: Any
     origin: str  # for messages: "file:line" or "--set …"
-    folder: Path = Path()  # what a file name in the value is relative to
+    file: Path | None = None  # where it was written, if in a file
     comment: str = ""  # the comment lines just above it
     included: bool = False  # an included file may set more than one run uses
 
@@ -68,11 +69,12 @@ class Import:
     folder: Path
 
 
-def find_file(name: str | Path, folder: Path = Path(), origin: str = "--gin") -> Path:
-    """A gin file relative to `folder`, or else one of those that ship with cafm."""
-    path = Path(name).expanduser()
+def find_file(name: str | Path, naming: Path | None = None, origin: str = "--gin") -> Path:
+    """A gin file beside the one `naming` it, or else in the working directory, or else a shipped one."""
+    path, folder = Path(name).expanduser(), naming.parent if naming else Path()
     shipped = Path(*path.parts[1:]) if path.parts[:1] == ("gin",) else path
-    for candidate in (folder / path, SHIPPED / shipped):
+    extends_its_namesake = naming and path.resolve() == naming.resolve()
+    for candidate in (folder / path, *[path] * (not extends_its_namesake), SHIPPED / shipped):
         if candidate.is_file():
             return candidate
     known = [f"gin/{file.relative_to(SHIPPED).as_posix()}" for file in SHIPPED.rglob("*.gin")]
@@ -86,20 +88,20 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Binding 
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise UsageError(f"{path} is not UTF-8 text. If it is a gin file, save it as UTF-8.") from None
     lines = text.split("\n")
     for statement in _statements(text, str(path)):
         line = statement.location.line_num
         origin = f"{path}:{line}"
         if isinstance(statement, config_parser.IncludeStatement):
-            included = find_file(statement.filename, path.parent, origin)
+            included = find_file(statement.filename, path, origin)
             yield from read_file(included, (*including, path.resolve()))
         elif isinstance(statement, config_parser.ImportStatement):
             yield Import(statement.module, origin, path.parent)
         elif isinstance(statement, config_parser.BindingStatement):
             above = takewhile(lambda text: text.startswith("#"), reversed(lines[: line - 1]))
             comment = " ".join(text.lstrip("# ") for text in reversed(list(above)))
-            yield Binding(_key(statement), statement.value, origin, path.parent, comment, bool(including))
+            yield Binding(_key(statement), statement.value, origin, path, comment, bool(including))
 
 
 def read_bindings(text: str, origin: str) -> list[Binding]:
@@ -122,6 +124,8 @@ def read_override(text: str) -> Binding:
     require(equals and value, f"{origin}: write it as NAME=VALUE.")
     key = read_key(name, origin)
     structured = value[0] in "@%[('\""
+    if str(key).rpartition("/")[2] in PATH_MACROS and not structured and value != "None":
+        return Binding(key, value, origin)
     try:
         (binding,) = read_bindings(f"{key} = {value}", origin)
     except (UsageError, ValueError):

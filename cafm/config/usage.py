@@ -73,7 +73,8 @@ class Usage:
 
     def _cause(self, key: Key) -> str:
         if key in self.shadowed_by:
-            return f"{' and '.join(dict.fromkeys(map(str, self.shadowed_by[key])))} takes precedence. Set that instead."
+            winners = " and ".join(dict.fromkeys(map(str, self.shadowed_by[key])))
+            return f"it is outranked by {winners}. Set that instead."
         built = [entry.key for entry in self.operative if entry.key.name == key.name]
         if same := [other for other in built if other.parameter == key.parameter]:
             return f"{key.name} is not built in that scope. Did you mean {same[0]}?"

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from cafm.config.config import Config
@@ -51,8 +50,9 @@ class Plan:
         earlier = [config.resolve(old) for old, _ in config.replaced if old.key == Key("", "Study", "runs")]
         self.scopes = {*self.study.runs, *(name for names in earlier for name in names)}
         for key, binding in config.bindings.items():
+            for_a_run = key.scope and (key.name in OWN or (not key.parameter and binding.from_command_line))
             require(
-                key.name not in OWN or not key.scope or (key.name == "Trial" and key.scope in self.scopes),
+                not for_a_run or (key.name != "Study" and key.scope.partition("/")[0] in self.scopes),
                 f"{binding.origin}: Study.runs has no {key.scope}.{suggest(key.scope, self.scopes)}",
             )
         self.jobs: list[Job] = []
@@ -136,7 +136,7 @@ class Plan:
     def _base_config(self, name: str, trial: Trial, written: Binding) -> Config:
         """The run's files, then the study's bindings for all runs and for this one."""
         files = [trial.file] if isinstance(trial.file, str) else trial.file
-        config = Config.load(_find(file, written) for file in files)
+        config = Config.load(find_file(file, written.file, written.origin) for file in files)
         config.update(self.config.imports.values())
         for binding in sorted(self.config.bindings.values(), key=self._precedence):
             head, _, rest = binding.key.scope.partition("/")
@@ -169,11 +169,6 @@ class Plan:
             f"{group} has no single run of {trial.init} to start from. Give both the same seeds and grid.",
         )
         return candidates[0]
-
-
-def _find(file: str, binding: Binding) -> Path:
-    """Beside the study, or else in the working directory, or else among the shipped files."""
-    return find_file(file, binding.folder if (binding.folder / file).is_file() else Path(), binding.origin)
 
 
 def _scaled(config: Config, name: str, factor: float, origin: str) -> Binding:

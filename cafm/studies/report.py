@@ -23,6 +23,8 @@ from cafm.training.folder import METRICS_FILE, RESULTS_FILE, SCORES_FILE, previe
 from cafm.training.logs import read_metrics
 from cafm.training.previews import preview_count, real_picture
 
+TABLE, CURVES, SAMPLES = "results.txt", "curves.png", "samples.png"
+REPORT_FILES = (RESULTS_FILE, TABLE, CURVES, SAMPLES)
 FINISHED = "finished"
 HELD_OUT = "real (held out)"
 MAY_VARY = ("sampler", "guidance", "interval", "channels")  # shown as columns where runs differ in them
@@ -71,7 +73,7 @@ def report(
     rows = outcomes + ([Outcome(HELD_OUT, HELD_OUT, FINISHED, held_out.values, held_out)] if held_out else [])
     write_text(folder / RESULTS_FILE, _spreadsheet(rows))
     text = "\n\n".join([*map(_table, _comparable_parts(rows)), study.note]).strip()
-    write_text(folder / "results.txt", text + "\n")
+    write_text(folder / TABLE, text + "\n")
     print(f"\n{text}\n")
 
     groups = _grouped(rows)
@@ -79,7 +81,7 @@ def report(
     for name in {*study.curves} - logged - {*Study.curves}:
         logger.warning(f"Study.curves: no run has logged {name}.{suggest(name, logged)}")
     curves = {group: [m.metrics for m in members] for group, members in groups.items() if group != HELD_OUT}
-    figures.curves(curves, study.curves, folder / "curves.png")
+    figures.curves(curves, study.curves, folder / CURVES)
     previews = {
         group: found[0]
         for group, members in groups.items()
@@ -88,7 +90,7 @@ def report(
     if previews:
         count = first.execution.previews or preview_count(first.data, device)
         real = real_picture(first.data, count) if is_image(first.data.info.shape) else None
-        figures.side_by_side(real, previews, folder / "samples.png")
+        figures.side_by_side(real, previews, folder / SAMPLES)
 
 
 def finished_runs(folder: Path) -> list[Path]:

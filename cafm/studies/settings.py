@@ -14,14 +14,14 @@ class Study:
     """Named runs, in order. A binding in the scope of a name is for that run; one without is for all.
 
     seeds: each run is repeated with these, and the table gives means and deviations.
-    held_out: real data to score as a row of its own.
+    held_out: real data to score as a row of its own. As {'REFERENCE': 'data'} it is for that reference only.
     curves: the logged names to plot, where runs have them.
     note: printed under the table.
     """
 
     runs: Sequence[str]
     seeds: Sequence[int] | None = None
-    held_out: str | None = None
+    held_out: str | dict | None = None
     curves: Sequence[str] = ("generator/loss", "discriminator/adversarial", "discriminator/gradient_norm")
     note: str = ""
 
@@ -32,6 +32,9 @@ class Study:
                 name.isidentifier() and name not in (GENERATOR, DISCRIMINATOR),
                 f"{name!r} cannot name a run, because it must serve as a gin scope of its own.",
             )
+
+    def held_out_for(self, reference: object) -> str | None:
+        return self.held_out.get(str(reference)) if isinstance(self.held_out, dict) else self.held_out
 
 
 @settings

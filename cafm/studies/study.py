@@ -12,14 +12,14 @@ from cafm.files import write_text
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.studies.plan import INIT, Job, Plan
-from cafm.studies.report import Outcome, report
+from cafm.studies.report import REPORT_FILES, Outcome, report
 from cafm.training.checkpoints import saved_checkpoints
 from cafm.training.experiment import Experiment
-from cafm.training.folder import CONFIG_FILE, read_summary, require_same_run, saved_config
+from cafm.training.folder import CONFIG_FILE, ELSEWHERE, read_summary, require_same_run, saved_config
 from cafm.training.run import train_run
 from cafm.weights.files import MODEL_FILE
 
-_REMEDY = "Remove the later run's folder, or choose another study folder with --out."
+_REMEDY = "Remove the runs that started from it, or choose another study folder with --out."
 logger = logging.getLogger(__name__)
 
 
@@ -27,9 +27,7 @@ def train_study(config: Config, folder: Path, world: World) -> None:
     plan = Plan(config)
     for job in plan.jobs:
         job.starting_from(None).require_complete()
-    require(
-        not (folder / CONFIG_FILE).exists(), f"{folder} holds a single run. Choose another folder with --out."
-    )
+    world.on_first(partial(_require_ours, plan, folder))
     first = _rehearse(plan, folder, world)
     held_out = _score_held_out(plan, first, world)
 
@@ -53,6 +51,15 @@ def train_study(config: Config, folder: Path, world: World) -> None:
         world.on_first(finish)
 
 
+def _require_ours(plan: Plan, folder: Path) -> None:
+    require(not (folder / CONFIG_FILE).exists(), f"{folder} holds a single run. {ELSEWHERE}")
+    begun = any((folder / job.name / CONFIG_FILE).exists() for job in plan.jobs)
+    for path in (folder / name for name in REPORT_FILES):
+        require(
+            begun or not path.exists(), f"{path} is not from this study, which would replace it. {ELSEWHERE}"
+        )
+
+
 def _rehearse(plan: Plan, folder: Path, world: World) -> Experiment:
     """Build every run and compare it with its folder, before any is changed. Returns the first."""
     experiments: dict[str, Experiment] = {}
@@ -63,24 +70,25 @@ def _rehearse(plan: Plan, folder: Path, world: World) -> Experiment:
         current = experiment.usage.effective()
         if job.parent:
             current.update([saved.bindings[INIT]])
+            steps = experiments[job.parent.name].run.steps
             finished = world.on_first(partial(read_summary, folder / job.parent.name))
-            growing = finished and finished["steps"] < experiments[job.parent.name].run.steps
-            require(
-                not growing,
-                f"{job.parent.name} cannot grow, since {folder / job.name} started from it. {_REMEDY}",
-            )
+            if finished and finished["steps"] < steps:
+                raise UsageError(
+                    f"{job.parent.name} cannot grow from {finished['steps']:,} to {steps:,} steps, since "
+                    f"{folder / job.name} started from it. {_REMEDY}"
+                )
         require_same_run(folder / job.name, saved, current)
     return next(iter(experiments.values()))
 
 
 def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | None:
-    if not (plan.study.held_out and first.evaluation):
+    if not (first.evaluation and (held_out := plan.study.held_out_for(first.evaluation.reference))):
         return None
     try:
-        return first.evaluation.score_data(plan.study.held_out, world.device)
+        return first.evaluation.score_data(held_out, world.device)
     except UsageError as error:
         raise UsageError(
-            f"Study.held_out cannot be scored. Change it, or set it to None. {error.message}"
+            f"Study.held_out cannot be scored against REFERENCE. Change it, or set it to None.\n({error.message})"
         ) from None
 
 

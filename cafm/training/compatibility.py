@@ -2,10 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from cafm.config.config import Config
 from cafm.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.data.locate import BUILT_IN
 from cafm.errors import require
 from cafm.network import StagedNetwork
 from cafm.registry import find, rebuild, spec_of
+from cafm.training.folder import read_config
 from cafm.training.settings import Data, Run
 from cafm.weights.files import Stored
 from cafm.weights.tensors import CPU
@@ -74,6 +77,20 @@ def _check_times(run: Run) -> None:
     )
 
 
+def check_default_data(config: Config, start: Stored) -> None:
+    """Someone who forgets DATA would post-train their model on the built-in digits."""
+    ours = config.macros.get("DATA")
+    if not (ours and ours.included and str(ours.value) in BUILT_IN):
+        return
+    earlier = read_config(start.path.parent)
+    theirs = earlier.macros.get("DATA", ours).value if earlier else ours.value
+    require(
+        theirs == ours.value,
+        f"{start.path.parent} was trained on {theirs!r}, but DATA is at its default, {ours.value!r}. "
+        "Set DATA to the one that you mean.",
+    )
+
+
 def check_start(start: Stored, description: dict[str, Any], network: str, run: Run, data: Data) -> None:
     """Starting weights mean something only in the space, and on the path, that they were trained for."""
     require(
@@ -86,7 +103,7 @@ def check_start(start: Stored, description: dict[str, Any], network: str, run: R
     require(
         shape[compared] == data.shape[compared],
         f"{start.path} is a model of samples shaped {shape}, but DATA and the codec give {data.shape}. "
-        "Set Shards.size or Data.codec to match, or start from other weights.",
+        "Set DATA, Shards.size or Data.codec to match, or start from other weights.",
     )
     if start.card:
         trained, asked = (s.noise_scale_for(shape) for s in (rebuild(start.card["sampling"]), run.sampling))

@@ -43,8 +43,9 @@ def outline(experiment: Experiment, ranks: int) -> str:
         names = " + ".join(
             type(network).__name__ for owner, network in experiment.networks if owner == player
         )
+        updates = experiment.updates[player]
         lines.append(
-            f"{player}: {names}, {parameter_count(model):,} parameters, {experiment.updates[player]:,} updates"
+            f"{player}: {names}, {parameter_count(model):,} parameters, {updates:,} update{'s' * (updates != 1)}"
         )
     micro_batch = experiment.micro_batch(ranks)
     split = f" = {ranks} rank(s) × {data.batch // ranks // micro_batch} pass(es) × {micro_batch}" * (
@@ -52,7 +53,7 @@ def outline(experiment: Experiment, ranks: int) -> str:
     )
     epochs = f", {run.steps * data.batch / data.info.count:,.1f} epochs" if data.info.count else ""
     shape = " × ".join(map(str, data.shape))
-    heading = (
-        f"{type(run.objective).__name__} on {shape}: {run.steps:,} steps of batch {data.batch}{split}{epochs}"
-    )
+    source = getattr(data.source, "name", None) or type(data.source).__name__
+    length = f"{run.steps:,} steps of batch {data.batch}{split}{epochs}"
+    heading = f"{type(run.objective).__name__} on {source} ({shape}): {length}"
     return "\n  ".join([f"{heading}, {run.precision}", *lines])

@@ -21,7 +21,7 @@ from cafm.generator import Generator
 from cafm.model import Model
 from cafm.randomness import seeded
 from cafm.registry import component_of, components, supply
-from cafm.training.compatibility import check_combination, check_start
+from cafm.training.compatibility import check_combination, check_default_data, check_start
 from cafm.training.settings import Data, Execution, Optimizer, Run
 from cafm.weights.files import Stored, card_of, read_weights
 from cafm.weights.load import generator_description
@@ -150,6 +150,8 @@ def _read_start(config: Config, resumed: Config | None, start: Stored | None) ->
     if not isinstance(init, str):
         return None
     start = None if resumed else start or read_weights(init)
+    if start:
+        check_default_data(config, start)
     parts = [start.card[part] for part in ("codec", "conditioner")] if start and start.card else []
     offered = {Key("", p["component"], name): value for p in parts for name, value in p["arguments"].items()}
     if resumed:

@@ -16,30 +16,36 @@ from cafm.weights.files import MODEL_FILE
 CONFIG_FILE = "config.gin"
 METRICS_FILE = "metrics.jsonl"
 SCORES_FILE = "scores.json"
+BEST_MODEL_FILE, BEST_SCORES_FILE = "best.safetensors", "best.json"
 SUMMARY_FILE = "summary.json"
 RESULTS_FILE = "results.csv"  # a study's
 CHECKPOINTS = "checkpoints"
 _HEADER = "# Written by cafm. To repeat this run: cafm train --gin=THIS_FILE --out ANOTHER_FOLDER\n\n"
-_ELSEWHERE = "Choose another folder with --out."
+ELSEWHERE = "Choose another folder with --out."
 
 
 def saved_config(folder: Path) -> Config | None:
     """The configuration of the run in `folder`, if one has got far enough to leave anything."""
-    require(not folder.is_file(), f"{folder} is a file. {_ELSEWHERE}")
+    require(not folder.is_file(), f"{folder} is a file. {ELSEWHERE}")
     path = folder / CONFIG_FILE
     results = [
-        folder / MODEL_FILE,
-        folder / METRICS_FILE,
-        folder / SCORES_FILE,
-        folder / RESULTS_FILE,
+        *(folder / name for name in (MODEL_FILE, METRICS_FILE, SCORES_FILE, SUMMARY_FILE, RESULTS_FILE)),
+        *(folder / name for name in (BEST_MODEL_FILE, BEST_SCORES_FILE)),
         *folder.glob(f"{CHECKPOINTS}/[!.]*"),
     ]
     has_results = any(result.exists() and result.stat().st_size for result in results)
-    ours = path.exists() and path.read_bytes().startswith(_HEADER.strip().encode())
+    config = read_config(folder)
     require(
-        ours or not (has_results or path.exists()), f"{folder} holds files of something else. {_ELSEWHERE}"
+        config or not (has_results or path.exists()), f"{folder} holds files of something else. {ELSEWHERE}"
     )
-    return Config.load([path]) if has_results else None
+    return config if has_results else None
+
+
+def read_config(folder: Path) -> Config | None:
+    """Its `config.gin`, if cafm wrote that."""
+    path = folder / CONFIG_FILE
+    ours = path.is_file() and path.read_bytes().startswith(_HEADER.strip().encode())
+    return Config.load([path]) if ours else None
 
 
 def require_same_run(folder: Path, saved: Config, current: Config) -> None:
@@ -49,7 +55,7 @@ def require_same_run(folder: Path, saved: Config, current: Config) -> None:
         changes.append(f"STEPS was {before} and is now {now}, but it may only grow")
     if changes:
         lines = "".join(f"\n  {change}" for change in changes[:12])
-        raise UsageError(f"{folder} holds a run with another configuration. {_ELSEWHERE}{lines}")
+        raise UsageError(f"{folder} holds a run with another configuration. {ELSEWHERE}{lines}")
 
 
 def begin(folder: Path, config: Config) -> None:

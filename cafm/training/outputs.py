@@ -13,7 +13,7 @@ from cafm.files import replacing
 from cafm.randomness import seeded
 from cafm.training.checkpoints import Progress
 from cafm.training.experiment import Experiment
-from cafm.training.folder import SCORES_FILE, preview_path, write_summary
+from cafm.training.folder import BEST_MODEL_FILE, BEST_SCORES_FILE, SCORES_FILE, preview_path, write_summary
 from cafm.training.logs import Row
 from cafm.training.previews import Previews
 from cafm.training.trainer import Trainer
@@ -42,10 +42,10 @@ class Outputs:
         assert self.evaluation
         scores = self.evaluation.score(self.model)
         self.scores = {step: scores}
-        record = self.folder / "best.json"
+        record = self.folder / BEST_SCORES_FILE
         best = self.world.on_first(lambda: Scores.load(record) if step and record.exists() else None)
         if best is None or self.evaluation.badness(scores) < self.evaluation.badness(best):
-            self.world.on_first(self.model_writer("best.safetensors"))
+            self.world.on_first(self.model_writer(BEST_MODEL_FILE))
             self.world.on_first(partial(scores.save, record))
         return {f"evaluation/{name}": value for name, value in scores.values.items()}
 

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def train_run(config: Config, folder: Path, world: World, strict: bool = True) -> None:
+    """A study passes `strict=False`, since it judges its runs' bindings and lengths together."""
     config.require_complete()
     saved, resuming = world.on_first(lambda: (files.saved_config(folder), bool(saved_checkpoints(folder))))
     experiment = assemble(config, saved if resuming else None, strict)
@@ -34,7 +35,7 @@ def train_run(config: Config, folder: Path, world: World, strict: bool = True) -
             files.require_same_run(folder, saved, effective)
         summary = world.on_first(lambda: files.read_summary(folder))
         if saved and summary and summary["steps"] == experiment.run.steps:
-            logger.info(f"{folder} is complete. A larger STEPS extends it.")
+            logger.info(f"{folder} is complete." + " A larger STEPS extends it." * strict)
             return
         require(
             world.on_first(lambda: bool(saved_checkpoints(folder)) or not (folder / MODEL_FILE).exists()),

@@ -25,6 +25,24 @@ def test_includes_are_relative_to_the_file_and_shipped_files_are_found_anywhere(
     assert experiment_for(top).run.seed == 7
 
 
+def test_the_users_own_gin_folder_outranks_the_shipped_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / FM, f"include '{FM}'\nSEED = 7")  # extends its shipped namesake
+    write(tmp_path / "gin" / "child.gin", f"include '{FM}'")
+    assert experiment_for("gin/child.gin").run.seed == 7
+
+
+def test_a_path_on_the_command_line_stays_text():
+    values = [read_override(text).value for text in ("DATA=2024", "fm/INIT=1e3", "INIT=None", "SEED=1")]
+    assert values == ["2024", "1e3", None, 1]
+
+
+def test_a_syntax_error_in_an_imported_module_names_its_line(tmp_path):
+    write(tmp_path / "unfinished.py", "\nclass Mine")
+    with pytest.raises(UsageError, match=r"unfinished\.py:2: expected ':'"):
+        experiment_for(write(tmp_path / "own.gin", f"import unfinished\ninclude '{FM}'"))
+
+
 def test_a_file_saved_on_windows_reads_like_any_other(tmp_path):
     text = "# Größe\r\ninclude 'small/fm.gin'\r\nSTEPS = 1e3  \r\nMLP:\r\n\twidth = 16"
     experiment = experiment_for(write(tmp_path / "windows.gin", text, "utf-8-sig"))
@@ -57,7 +75,7 @@ def test_mistakes_in_a_file_are_explained(tmp_path, text, message):
         ("MPL.width=3", "no component named MPL. Did you mean MLP"),
         ("MLP.widht=3", "no parameter widht. Did you mean width"),
         ("discriminater/Optimizer.rate=1", "Did you mean discriminator"),
-        ("Optimizer.rate=1", "/Optimizer.rate takes precedence"),
+        ("Optimizer.rate=1", "outranked by .*/Optimizer.rate"),
         ("generator/Centering.weight=1", "Did you mean Centering.weight"),
         ("MLP.classes=3", "the run supplies this value"),
         ("CAFM.contrastive=@Hinj()", "Did you mean Hinge"),

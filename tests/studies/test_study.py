@@ -77,7 +77,7 @@ def test_a_study_tabulates_grids_seeds_and_failures_and_redoes_only_what_is_brok
     assert_identical(final_state(folder / grid[0]), before)
     assert (folder / grid[0] / "model.safetensors").exists()
     assert (folder / grid[1] / "model.safetensors").stat().st_mtime_ns == untouched
-    with pytest.raises(UsageError, match="cannot grow"):
+    with pytest.raises(UsageError, match="cannot grow from 12 to"):
         cafm.train(study, ["fm/STEPS=14"], folder)
     moved = folder.rename(tmp_path / "moved")
     assert results(cafm.train(study, out=moved)) == rows
@@ -116,14 +116,14 @@ def test_the_command_line_outranks_a_runs_bindings_which_outrank_those_for_all(s
     ("override", "message"),
     [
         ("cafn/Trial.init=fm", "Did you mean cafm"),
-        ("cafn/STEPS=3", "cafn/STEPS has no effect"),
+        ("cafn/STEPS=3", "Study.runs has no cafn. Did you mean cafm"),
         ("fm/WARMUP=3", "WARMUP has no effect"),
         ("STPES=3", "Did you mean STEPS"),
         ("cafm/Trial.grid={'Centering.wait': [1]}", "Did you mean weight"),
         ("cafm/Trial.grid={'R1.weight': [1, 2]}", "R1.weight has no effect"),
         ("cafm/Trial.grid={'STEPS': [9, 9]}", "twice"),
         ("cafm/Trial.init=orphan", "not before it"),
-        ("Optimizer.rate=1", r"takes precedence.*in the run cafm"),
+        ("Optimizer.rate=1", r"outranked by.*in the run cafm"),
         ("cafm/Run.seed=5", "SEED has no effect"),
         ("cafm/INIT=elsewhere", "needs cafm/Trial.init = None"),
         ("fm/Run.interpolant=@GVP()", "trained on the interpolant GVP"),
@@ -147,3 +147,16 @@ def test_the_quick_start_ends_with_a_table_and_a_picture(tmp_path, capsys):
     assert list(rows) == ["fm", "cafm", "fm_control", "fm_logit_normal", "real (held out)"]
     assert all(float(row[name]) > 0 for row in rows.values() for name in ("fd", "unit_fd", "accuracy"))
     assert "fm_logit_normal" in capsys.readouterr().out and (tmp_path / "samples.png").exists()
+
+
+@pytest.mark.parametrize("name", ["results.csv", "results.txt", "curves.png", "samples.png"])
+def test_a_study_never_replaces_files_that_it_did_not_write(study, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UsageError, match="not from this study"):
+        cafm.train(study, out=tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_the_quick_start_holds_digits_out_only_against_digits():
+    study = Plan(Config.load(["gin/quickstart.gin"])).study
+    assert [study.held_out_for(name) for name in ("digits", "shards")] == ["digits-test", None]

@@ -22,7 +22,7 @@ from cafm.errors import Diverged, Interrupted
 from cafm.training import checkpoints
 from cafm.training.logs import read_metrics
 from cafm.training.trainer import Trainer
-from tests.helpers import FIXTURES, SHORT, SHORT_CAFM, assert_identical, final_state
+from tests.helpers import FIXTURES, SHORT, SHORT_CAFM, assert_identical, experiment_for, final_state
 
 CAFM = "gin/small/cafm.gin"
 RUN = [*SHORT_CAFM, "MLP.width=8", "CHECKPOINT_EVERY=4"]
@@ -275,3 +275,16 @@ def test_a_run_stored_in_format_1_still_loads_and_resumes(tmp_path, caplog):
 def test_a_mistake_exits_with_2_and_no_traceback(tmp_path, capsys):
     assert main(["train", "--gin=gin/jit_h16.gin", "--out", str(tmp_path / "run")]) == 2
     assert "--set DATA=" in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_post_training_does_not_fall_back_on_the_digits_unasked(tmp_path):
+    first = cafm.train("gin/small/fm.gin", [*SHORT, "DATA=digits-test"], tmp_path / "fm")
+    with pytest.raises(UsageError, match="trained on 'digits-test', but DATA is at its default"):
+        experiment_for("gin/small/cafm.gin", f"INIT={first}")
+    assert experiment_for("gin/small/cafm.gin", f"INIT={first}", "DATA=digits").data.info.count == 4000
+
+
+def test_files_of_one_name_get_folders_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders = [cafm.train(f"gin/{kind}/fm.gin", SHORT).as_posix() for kind in ("small", "toy")]
+    assert folders == ["runs/small-fm", "runs/toy-fm"]
