@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from cafm.registry import make, register
     from cafm.weights.load import load
 
+__version__ = "0.1.0"
 __all__ = ["UsageError", "check", "load", "make", "register", "train"]
 
 # Imported on first use, so that `cafm --help` does not wait for torch.

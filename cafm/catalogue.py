@@ -38,7 +38,7 @@ def _selected(subject: str | None) -> dict[str, list[Component]]:
     kinds = (
         [*KINDS, SETTINGS]
         if subject is None
-        else [subject if subject == SETTINGS else canonical_kind(subject)]
+        else [subject if subject == SETTINGS else canonical_kind(subject, components())]
     )
     return {kind: sorted(components(kind).values(), key=lambda c: c.name) for kind in kinds}
 

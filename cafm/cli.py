@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pkgutil import iter_modules
 
-from cafm import commands
+from cafm import __version__, commands
 from cafm.errors import UsageError
 
 
@@ -31,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cafm", description="Continuous Adversarial Flow Models.")
+    parser.add_argument("--version", action="version", version=f"cafm {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for found in iter_modules(commands.__path__):
         command = import_module(f"{commands.__name__}.{found.name}")

@@ -1,9 +1,19 @@
 """Failures that a user can mend, and the helpers that word them."""
 
 import difflib
+import shlex
+import sys
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
+
+# As in pyproject.toml, which an installed copy lacks, just as a bare clone lacks a package's metadata.
+EXTRAS = {
+    "latents": ["diffusers>=0.37"],
+    "text": ["diffusers>=0.37", "transformers>=4.56", "jinja2>=3.1"],
+    # The torchvision that comes with torch-fidelity could otherwise replace torch with one that is too new.
+    "evaluation": ["torch-fidelity>=0.4", "transformers>=4.56", "torch>=2.11,<2.15"],
+}
 
 
 class UsageError(Exception):
@@ -38,11 +48,22 @@ def require(condition: object, message: str) -> None:
         raise UsageError(message)
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def install_command(extra: str) -> str:
+    """It names the extra's packages, since an index may give a stranger's package for `cafm[extra]`."""
+    packages = " ".join(f'"{package}"' for package in EXTRAS[extra])
+    return f"{shlex.quote(sys.executable)} -m pip install {packages}"
+
+
+def import_extra(module: str, extra: str, note: str = "") -> ModuleType:
     """Import a heavy library that only the given extra installs."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise UsageError(
-            f'This needs the package {error.name}. In cafm\'s folder, run: pip install ".[{extra}]"'
+            f"This needs the package {error.name}. Install cafm's `{extra}` extra with:\n"
+            f"  {install_command(extra)}\n{note}".rstrip()
         ) from error

@@ -1,7 +1,7 @@
 """A trained generator with everything needed to sample from it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,14 +11,13 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.contracts.data import Codec, Condition, Conditioner
-from cafm.errors import require
+from cafm.errors import UsageError, require
 from cafm.generator import Generator
 from cafm.precision import arithmetic
-from cafm.registry import make
+from cafm.registry import make, written
 from cafm.sampling import Sampling
 from cafm.sampling.field import GuidedField
 from cafm.sampling.noise import Noise
-from cafm.sampling.protocols import written
 
 Conditions = Condition | Sequence[Condition] | Tensor | TensorDict
 
@@ -67,7 +66,15 @@ class Model:
     def with_size(self, height: int, width: int) -> "Model":
         """The same weights for images of another size in pixels, if the network allows that."""
         require(self.any_size, "This model draws samples of one size only.")
-        return replace(self, shape=tuple(self.codec.shape((self.sample_shape[0], height, width))))
+        require(min(height, width) > 0, f"The sides must be positive, not {width}×{height}.")
+        shape = tuple(self.codec.shape((self.sample_shape[0], height, width)))
+        patch = getattr(self.generator.network, "patch", None)
+        multiple = height // shape[-2] * patch if isinstance(patch, int) else 1
+        require(
+            height % multiple == width % multiple == 0,
+            f"This model needs sides that are multiples of {multiple}, not {width}×{height}.",
+        )
+        return replace(self, shape=shape)
 
     def protocol(self) -> dict[str, Any]:
         """Every choice that shapes the samples here, as JSON values, to be stored beside them."""
@@ -88,8 +95,18 @@ class Model:
 
     def velocity(self, x: Tensor, t: Tensor | float, condition: Conditions = None) -> Tensor:
         """Unguided dx/dt at x (B, ...). `t` and `condition` are one value for all samples, or one each."""
-        times = torch.as_tensor(t, dtype=x.dtype, device=x.device).expand(len(x))
-        return self.generator(x, times, self.condition(condition).expand(len(x)))
+        dtype = next(self.generator.parameters()).dtype
+        require(
+            isinstance(x, Tensor) and (x.dtype == dtype or torch.is_autocast_enabled(x.device.type)),
+            f"x must be a tensor of the weights' type. Give torch.as_tensor(x, dtype={dtype}).",
+        )
+        times = torch.as_tensor(t, dtype=x.dtype)
+        # Reading times on a GPU would wait for it. The margin is for a solver's rounding.
+        require(
+            not times.is_cpu or ((times - 0.5).abs() < 0.501).all(),
+            "t must lie between 0 (data) and 1 (noise).",
+        )
+        return self.generator(x, times.to(x.device).expand(len(x)), self.condition(condition).expand(len(x)))
 
     def sample(self, condition: Conditions = None, seed: int = 0, batch: int | None = None) -> Tensor:
         """One decoded sample for each condition. Sample i depends only on the seed, i and its condition."""
@@ -125,8 +142,19 @@ class Model:
 
 
 def _listed(conditions: Any) -> list[Condition]:
-    values = conditions.tolist() if hasattr(conditions, "tolist") else conditions
-    return [values] if values is None or isinstance(values, int | str) else list(values)
+    given = _plain(conditions)
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    values = list(map(_plain, given)) if several else [given]
+    for value in values:
+        if not isinstance(value, Condition):
+            raise UsageError(
+                f"A condition is a class as an int, a name, a prompt or None, not {value!r:.40}."
+            )
+    return values
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 @contextmanager

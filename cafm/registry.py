@@ -1,8 +1,8 @@
 """Components by name. The machinery finds them only here, and gin files see them under the same names."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, is_dataclass
 from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
@@ -78,8 +78,10 @@ class Component:
         try:
             return conform(value, annotation)
         except TypeError:
+            wanted = describe(annotation)
+            hint = _how_to_make(value) if "@Name()" in wanted else ""
             raise UsageError(
-                f"{self.name}.{name} must be {describe(annotation)}, not {_as_written(value)}."
+                f"{self.name}.{name} must be {wanted}, not {_as_written(value)}.{hint}"
             ) from None
 
 
@@ -125,9 +127,14 @@ def components(kind: str | None = None) -> dict[str, Component]:
     return {name: found for name, found in _COMPONENTS.items() if kind in (None, found.kind)}
 
 
-def canonical_kind(kind: str) -> str:
+def canonical_kind(kind: str, names: Collection[str] = ()) -> str:
+    """`names` are those of components, where one of them would have done too."""
     kind = kind.replace(" ", "_").replace("-", "_")
-    require(kind in KINDS, f"There is no kind {kind}.{suggest(kind, KINDS)} Kinds: {', '.join(KINDS)}.")
+    require(
+        kind in KINDS,
+        f"There is no kind {'or component ' * bool(names)}{kind}.{suggest(kind, [*names, *KINDS])} "
+        f"Kinds: {', '.join(KINDS)}.",
+    )
     return kind
 
 
@@ -148,6 +155,17 @@ def supply(factory: Callable[..., Any], **offered: Any) -> Any:
 def spec_of(instance: Any) -> Spec:
     require(hasattr(instance, "_spec"), f"{type(instance).__name__} was not built by gin or by cafm.make.")
     return instance._spec
+
+
+def written(component: Any) -> str:
+    """A component with all its arguments, as in `Heun(steps=50, shift=1)`."""
+    if not hasattr(component, "_spec"):
+        return repr(component) if is_dataclass(component) else type(component).__name__
+    spec = spec_of(component)
+    values = (
+        written(v) if hasattr(v, "_spec") else repr(v).removesuffix(".0") for v in spec.arguments.values()
+    )
+    return f"{spec.name}({', '.join(map('='.join, zip(spec.arguments, values, strict=True)))})"
 
 
 def rebuild(stored: Any, **changes: Any) -> Any:
@@ -227,6 +245,16 @@ def _to_json(value: Any) -> Any:
     if hasattr(value, "_spec"):
         return value._spec.to_json()
     return [_to_json(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _how_to_make(value: Any) -> str:
+    """For a component's name in place of the component."""
+    if isinstance(value, list | tuple):
+        return next(filter(None, map(_how_to_make, value)), "")
+    if not isinstance(value, str):
+        return ""
+    name = value if value in components() else "Name"
+    return f' Write @{name}() in gin, and cafm.make("{name}") in Python.'
 
 
 def _as_written(value: Any) -> str:

@@ -9,7 +9,8 @@ from torch import Tensor
 import cafm
 from cafm import imagenet
 from cafm.contracts.data import Condition
-from cafm.errors import require, suggest
+from cafm.errors import UsageError, require, suggest
+from cafm.weights.tensors import abridged
 
 
 @cafm.register("conditioner")
@@ -46,13 +47,13 @@ class Labels:
         if isinstance(condition, str):
             if condition in self.class_names:
                 return self.class_names.index(condition)
-            if (
-                not condition.isdecimal()
-                and (named := imagenet.number_of(condition, self.class_names)) is not None
-            ):
-                return named
-            hint = suggest(condition, self.class_names)
-            require(condition.isdecimal(), f"This model has no class named {condition!r}.{hint}")
+            if not condition.isdecimal():
+                if (named := imagenet.number_of(condition, self.class_names)) is not None:
+                    return named
+                raise UsageError(
+                    f"This model has no class named {condition!r}.{suggest(condition, self.class_names)} "
+                    f"Its classes are {abridged(self.class_names, 10) or f'0 to {self.classes - 1}'}."
+                )
         number = int(condition)
         # From Python, the number of classes is "no class", as in the public checkpoints. Typed, it is a slip.
         require(

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -52,6 +53,28 @@ def test_conditions_of_different_lengths_are_guided_in_two_calls():
     assert [batch for _, batch in model.generator.network.calls] == [4, 2, 2]
 
 
-def test_nothing_to_sample_is_an_error():
-    with pytest.raises(cafm.UsageError, match="at least one"):
-        gaussian_model().sample([])
+def test_classes_may_come_as_numbers_of_numpy_or_torch():
+    model = gaussian_model()
+    assert model.sample([np.int64(1), torch.tensor(2)]).equal(model.sample([1, 2]))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model: model.sample([]), "at least one"),
+        (lambda model: model.sample([1.9]), "as an int, .* not 1.9"),
+        (lambda model: model.sample(1.9), "as an int"),
+        (lambda model: model.velocity(np.zeros((1, 2)), 0.5), "torch.as_tensor"),
+        (lambda model: model.velocity(torch.zeros(1, 2).double(), 0.5), "dtype=torch.float32"),
+        (lambda model: model.velocity(torch.zeros(1, 2), 500), "between 0"),
+        (lambda model: model.velocity(torch.zeros(2, 2), torch.tensor([0.5, -1])), "between 0"),
+        (lambda model: model.with_sampling(sampler="Euler"), r'cafm.make\("Euler"\)'),
+        (lambda _: cafm.make("Evaluation", metrics=["Frechet"]), r'cafm.make\("Frechet"\)'),
+        (lambda _: cafm.make("Evaluation").score("runs/x"), "cafm.load"),
+        (lambda model: cafm.make("Evaluation").score(model.sample(0)), "not a Tensor"),
+        (lambda model: cafm.make("Evaluation").score_data(model.sample(0)), r"\.npz file"),
+    ],
+)
+def test_mistakes_from_python_are_named(mistake, message):
+    with pytest.raises(cafm.UsageError, match=message):
+        mistake(gaussian_model())

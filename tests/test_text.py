@@ -14,6 +14,7 @@ from cafm.cli import main
 from cafm.sampling.noise import Noise
 from cafm.training.logs import read_metrics
 from cafm.training.start import starting_values
+from cafm.weights.files import card_of, write_model
 from tests.data.helpers import pack
 from tests.helpers import assert_identical, experiment_for, final_state, relative_error
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
@@ -73,6 +74,16 @@ def test_an_exported_pipeline_draws_our_images(study, guidance, tmp_path):
     assert ours.std(0).mean() > 0.01
     assert (ours - theirs.images).abs().max() < 0.1 / 255
     assert_identical(cafm.load(tmp_path).generator.state_dict(), model.generator.state_dict())
+
+
+def test_an_export_holds_the_decoder_that_samples_use(tiny_pipeline, tmp_path):
+    decoder = save_pipeline(tmp_path / "other", seed=1) / "vae"
+    model = cafm.load(tiny_pipeline).with_sampling(decoder=str(decoder))
+    write_model(tmp_path / "model.safetensors", model.generator.network.state_dict(), card_of(model))
+    assert main(["export", str(tmp_path), "--format=diffusers"]) == 0
+    x = torch.ones(1, 4, 2, 2)
+    exported = cafm.load(tmp_path / "export" / "diffusers").codec.decode(x)
+    assert exported.equal(model.decoder.decode(x)) and not exported.equal(model.codec.decode(x))
 
 
 def test_an_export_replaces_only_what_it_may(study, tiny_pipeline, tmp_path, capsys):
@@ -154,6 +165,11 @@ def test_prompts_from_the_command_line_and_from_files(tiny_pipeline, tmp_path, c
     assert "differ in: shape" in capsys.readouterr().err
     assert sample(tiny_pipeline, tmp_path / "wide", *given, "--size", 32, 16) == 0
     assert pixels(tmp_path / "wide/images/000000.png").shape == (16, 32, 3)
+
+
+def test_half_an_emoji_in_a_prompt_is_sampled(tiny_pipeline, tmp_path):
+    (tmp_path / "cut.jsonl").write_text(json.dumps({"prompt": "a cat \ud83d"}))
+    assert sample(tiny_pipeline, tmp_path / "out", "--prompts", tmp_path / "cut.jsonl") == 0
 
 
 def test_a_run_outlives_the_move_of_its_pipeline(packed, tiny_pipeline, tmp_path):

@@ -20,7 +20,6 @@ from cafm.options.model import (
 )
 from cafm.options.scoring import add_scoring_arguments, evaluation_of
 
-MODEL_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 FOR_MODELS = ("count", "guidance", "protocol", "sampler", "steps", "shift", *CHOICES)
 
 
@@ -47,7 +46,9 @@ def run(options: argparse.Namespace) -> None:
     from cafm.evaluation.scores import aligned, as_text, require_replaceable
     from cafm.evaluation.stored import is_run
     from cafm.parallel.world import joined
+    from cafm.weights.files import runs_in
     from cafm.weights.pipelines import INDEX
+    from cafm.weights.public import SUFFIXES
 
     import_modules(options)
     evaluation, path = evaluation_of(options), Path(options.what).expanduser()
@@ -55,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
         require_replaceable(out)
     with joined() as world:
         device = chosen_device(options, world.device)
-        if path.suffix.lower() in MODEL_SUFFIXES or is_run(path) or (path / INDEX).is_file():
+        if path.suffix.lower() in SUFFIXES or is_run(path) or (path / INDEX).is_file() or runs_in(path):
             require(options.size is None, "--size is for stored images. A model is scored at its own size.")
             scores = evaluation.score(guided(load_model(options.what, options, device), options.guidance))
             require(

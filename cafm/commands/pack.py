@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cafm.errors import require
+from cafm.errors import counted, require
 
 if TYPE_CHECKING:
     from cafm.data.manifest import Manifest
@@ -96,14 +96,14 @@ def run(options: argparse.Namespace) -> None:
 def summary(manifest: "Manifest", out: Path) -> str:
     names, megabytes = manifest.class_names, sum(shard.bytes or 0 for shard in manifest.shards) / 1e6
     lines = [
-        f"{out}: {manifest.count:,} samples of {'×'.join(map(str, manifest.shape))}"
+        f"{out}: {counted(manifest.count, 'sample')} of {'×'.join(map(str, manifest.shape))}"
         f"{' or other shapes of that area' * bool(manifest.buckets)}{' as latents' * bool(manifest.codec)}"
         f"{', with captions' * manifest.captions}{' and their features' * bool(manifest.conditioner)}, "
-        f"in {len(manifest.shards):,} shard{'s' * (len(manifest.shards) > 1)} ({megabytes:,.1f} MB)"
+        f"in {counted(len(manifest.shards), 'shard')} ({megabytes:,.1f} MB)"
     ]
     used = [(n, count) for n, count in enumerate(manifest.class_counts) if count]
     shown = ", ".join(f"{n} = {names[n]} ({count:,})" for n, count in used[:10]) + ", …" * (len(used) > 10)
-    lines.append(f"{len(names):,} classes: {shown}" if names else "No classes.")
+    lines.append(f"{counted(len(names), 'class')}: {shown}" if names else "No classes.")
     if len(used) < len(names):
         lines.append(
             f"{len(names) - len(used):,} classes have no image; --classes sorted omits such classes."

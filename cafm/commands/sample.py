@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cafm.errors import require
+from cafm.errors import counted, require
 from cafm.options.model import (
     add_model_arguments,
     chosen_device,
@@ -85,14 +85,20 @@ def run(options: argparse.Namespace) -> None:
         if benchmark:
             result = world.on_first(lambda: arrange(benchmark, result))
         if world.first:
-            print(f"{len(conditions):,} samples: {result}")
+            print(f"{counted(len(conditions), 'sample')}: {result}")
 
 
 def _conditions(model: "Model", options: argparse.Namespace, listed: list[str]) -> list["Condition"]:
+    from cafm.registry import find
+
     asked, classes = listed or options.prompt or options.classes, model.conditioner.classes
     if not asked:
         count = options.count or (8 * classes if 3 < classes <= 20 else 64)
         return model.sampling.conditions(model.conditioner, count, options.seed)
+    require(
+        not (options.prompt and classes and isinstance(model.conditioner, find("Labels").cls)),
+        "This model takes classes, not prompts. Use --class.",
+    )
     if options.classes and hasattr(model.conditioner, "class_prompts"):
         require(all(name.isdecimal() for name in asked), "This model takes text. Use --prompt.")
         asked = [int(name) for name in asked]

@@ -80,6 +80,12 @@ def open_shard(shard: Shard) -> Iterator[IO[bytes]]:
         yield stack.enter_context(decompress(file)) if decompress else file
 
 
+def require_present(data: str) -> None:
+    """For a plain path that may name more than shards. Patterns and URLs are left to `locate`."""
+    present = data in BUILT_IN or re.search(r"[*?[{:]", data) or _exists(data)
+    require(present, f"{data} does not exist.{suggest(data, BUILT_IN)}")
+
+
 def is_shard(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) and not name.startswith(".")
 

@@ -4,6 +4,7 @@ Fused attention has neither forward mode nor a second derivative. Backpropagatin
 of layer, instance and batch norm silently gives wrong gradients. Composed of simple operators, all are right.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from cafm.derivatives.attention import attend
 from cafm.network import Carry
+
+warnings.filterwarnings("ignore", r"`torch\.jit\.script` is")  # torch's forward mode calls it on first use
 
 
 def pushforward(function: Callable[..., Carry], primals: Carry, tangents: Carry) -> tuple[Carry, Carry]:

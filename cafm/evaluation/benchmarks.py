@@ -78,12 +78,17 @@ def _dpg(file: Path) -> tuple[int, dict[str, str]]:
     """A line for each prompt with its tiles' scores and their mean, then a summary."""
     lines, _, summary = read_text(file).partition("L1 category scores:")
     found = dict(re.findall(r"^\s*(\w+|DPG-Bench score): (\d+(?:\.\d+)?)$", summary, re.MULTILINE))
+    tiles = [scores.count(",") - 1 for scores in re.findall(r"\.png((?:, [\d.e-]+)+)$", lines, re.MULTILINE)]
+    require(
+        tiles or found,
+        f"`cafm table` reads what the scorers of GenEval (.jsonl) and DPG-Bench (.txt) write, and {file} "
+        "is neither. A study writes its own table, results.txt.",
+    )
     titles = {name: name.title() for name in DPG} | {"DPG-Bench score": "Overall"}
     missing = [name for name in titles if name not in found]
     require(
         not missing,
         f"{file} lacks {', '.join(missing)}. Give the results of a finished DPG-Bench run. {ONE_FILE}",
     )
-    tiles = [scores.count(",") - 1 for scores in re.findall(r"\.png((?:, [\d.e-]+)+)$", lines, re.MULTILINE)]
     require(set(tiles) == {PER_PROMPT}, f"{file} does not score four tiles a prompt. Use --pic-num 4.")
     return sum(tiles), {title: f"{float(found[name]):.2f}" for name, title in titles.items()}

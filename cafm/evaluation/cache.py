@@ -29,7 +29,7 @@ def digest(*parts: object) -> str:
             running.update(f"{part.dtype}{tuple(part.shape)}".encode())
             running.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         else:
-            running.update(os.fsencode(f"{part}\0"))
+            running.update(f"{part}\0".encode(errors="surrogatepass"))  # JSON can hold half of an emoji
     return running.hexdigest()
 
 

@@ -17,8 +17,7 @@ from cafm.evaluation.stored import Stored, open_samples
 from cafm.evaluation.yardstick import Yardstick
 from cafm.model import Model
 from cafm.pictures import is_image
-from cafm.registry import settings
-from cafm.sampling.protocols import written
+from cafm.registry import settings, written
 from cafm.sampling.share import from_every_rank
 
 log = logging.getLogger(__name__)
@@ -108,6 +107,11 @@ class Evaluation:
         return scores.badness(self.best or next(iter(scores.values)))
 
     def _for_model(self, model: Model) -> tuple[Yardstick, Generated]:
+        require(
+            isinstance(model, Model),
+            f"`score` takes a model, as from cafm.load(RUN), not a {type(model).__name__}. "
+            "For stored samples, use `score_data`.",
+        )
         yardstick = self._yardstick(model.sample_shape, model.device)
         return yardstick, Generated(
             model, self.samples, self.seed, self.batch, yardstick.dtype == torch.uint8

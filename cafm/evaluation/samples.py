@@ -16,7 +16,7 @@ from cafm.data.remote import shown
 from cafm.errors import require
 from cafm.evaluation.cache import digest, digest_of_files
 from cafm.model import Model
-from cafm.sampling.protocols import written
+from cafm.registry import written
 from cafm.sampling.share import Share
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,13 +17,14 @@ from numpy.lib import format as npy
 
 from cafm.contracts.data import Source
 from cafm.data import images
-from cafm.data.locate import BUILT_IN, locate
+from cafm.data.locate import BUILT_IN, locate, require_present
 from cafm.data.packing import folders
+from cafm.data.packing.arrays import arrays_in
 from cafm.data.packing.classes import number_classes
 from cafm.data.packing.sources import holds_shards
 from cafm.data.remote import is_url, shown
 from cafm.data.workers import default_workers
-from cafm.errors import UsageError, require, suggest
+from cafm.errors import UsageError, require
 from cafm.evaluation.samples import Part, Samples, Sourced, Streamed
 from cafm.pictures import is_image
 from cafm.registry import find, make
@@ -32,7 +32,7 @@ from cafm.sampling.record import ARCHIVE, IMAGES, Record
 from cafm.sampling.record import NAME as RECORD
 from cafm.sampling.share import Share
 
-Stored = str | Sequence[str] | Source
+Stored = str | Path | Sequence[str] | Source
 
 STATISTICS = {
     "mu": "moments.mean",
@@ -46,6 +46,12 @@ def open_samples(what: Stored, size: int | None, channels: int | None, endless: 
     """Image files and foreign shards are cropped to `size` and converted to `channels`. Arrays never are."""
     if isinstance(what, Source):
         return _shards(what) if isinstance(what, find("Shards").cls) else Sourced(what, endless)
+    what = str(what) if isinstance(what, Path) else what
+    require(
+        isinstance(what, Sequence) and all(isinstance(part, str) for part in what),
+        f"Stored samples are given by their path or as a source, not as a {type(what).__name__}. "
+        "Save an array as arr_0 of an .npz file, with images as uint8. For a model, use `score`.",
+    )
     if isinstance(what, str) and what in BUILT_IN:
         require(not Record.read(Path(what)), f"{what} is also built-in data. Write ./{what} for the folder.")
     elif isinstance(what, str) and is_url(what):
@@ -58,9 +64,7 @@ def open_samples(what: Stored, size: int | None, channels: int | None, endless: 
         if os.path.isdir(path) and not holds_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
             record = Record.read(path)
             return _sampled(path, record, size, channels) if record else Folder(path, size, channels)
-        require(
-            re.search(r"[*?[{:]", what) or path.exists(), f"{what} does not exist.{suggest(what, BUILT_IN)}"
-        )
+        require_present(what)
     location, shards = locate(what), partial(make, "Shards", path=what, channels=channels)
     if location.manifest:  # their size is settled, and is compared with the samples' later
         return _shards(shards())
@@ -122,6 +126,10 @@ class Folder(Samples):
                 f"{folder} holds both training and held-out images. Name one of its parts."
             ) from error
         items = sorted(listing.collection(None).items, key=lambda item: item.name)
+        require(
+            items or not arrays_in(folder),
+            f"{folder} holds IDX files. Make shards of them with: cafm pack {folder} OUT",
+        )
         require(items, f"{folder} holds no images, shards or model.")
         _require_nothing_drawn(folder, {item.name.rpartition("/")[0] for item in items})
         self.name, self.count, self.size = str(folder), len(items), size

@@ -13,8 +13,7 @@ from cafm.evaluation.samples import Samples
 from cafm.evaluation.scores import Scores
 from cafm.pictures import is_image
 from cafm.precision import arithmetic
-from cafm.registry import make
-from cafm.sampling.protocols import written
+from cafm.registry import make, written
 from cafm.sampling.share import from_every_rank
 
 SCORED_ROWS = 50_000  # the most samples whose features are kept for IS, KID, precision and recall

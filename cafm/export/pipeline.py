@@ -88,7 +88,7 @@ def _checked_parts(stored: Stored) -> tuple[Any, Any, Any, Any]:
     found = " and ".join(reason for reason, present in obstacles.items() if present)
     require(not found, f"ZImagePipeline cannot run {stored.path}: {found}. Use `cafm sample`.")
     require_match(stored.path, stored.tensors, tensors_of(network), "a ZImage")
-    return network, codec, conditioner, sampling
+    return network, sampling.decoding(codec), conditioner, sampling
 
 
 def _write_configuration(folder: Path, network: Any, codec: Any, shift: float) -> None:

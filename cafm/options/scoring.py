@@ -1,9 +1,10 @@
 """The command-line options that describe an evaluation."""
 
 import argparse
+import re
 from typing import TYPE_CHECKING, Any
 
-from cafm.errors import require
+from cafm.errors import require, suggest
 from cafm.options.model import component, positive
 
 if TYPE_CHECKING:
@@ -48,9 +49,16 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluation_of(options: argparse.Namespace) -> "Evaluation":
-    from cafm.registry import make
+    from cafm.registry import components, make
 
     names = [_spelt(name) if _spelt(name) in METRIC_OF_SCORE else name for name in options.metrics or ()]
+    known = [*METRIC_OF_SCORE, *components("metric")]
+    for name in names:
+        require(
+            re.split("[=(]", name)[0] in known,
+            f"There is no metric {name}.{suggest(name, known)} "
+            f"Give any of these, with spaces between: {' '.join(known)}",
+        )
     distances = [name for name in names if name in EXTRACTOR_OF_DISTANCE]
     wanted = options.extractor or next(map(EXTRACTOR_OF_DISTANCE.get, distances), None)
     extractor = component("extractor", wanted) if wanted else None

@@ -85,7 +85,10 @@ def _require_ours(folder: Path) -> None:
 
 def _claim(folder: Path, record: Record, store: Store) -> list[int] | None:
     """The indices that are still to be drawn, or None if all is done."""
-    if earlier := Record.read(folder):
+    # A job that failed before its first sample leaves only its record, which must not bar a corrected one.
+    if (earlier := Record.read(folder)) and any(
+        p.name != NAME and p.is_file() for p in folder.rglob("[!.]*")
+    ):
         old, new = (asdict(r) | r.protocol | {"protocol": r.protocol["protocol"]} for r in (earlier, record))
         changed = [key for key in new if key != "finished" and old.get(key) != new[key]]
         require(

@@ -1,7 +1,7 @@
 """Every choice between a generator's weights and its 8-bit images, and the published sets of choices."""
 
 import json
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -144,14 +144,3 @@ def to_bytes(images: Tensor, rounding: Rounding = "nearest") -> Tensor:
         return (127.5 * images + 128).clamp(0, 255).to(torch.uint8)
     levels = ((images + 1) / 2 * 255).clamp(0, 255)
     return (levels.round() if rounding == "nearest" else levels).to(torch.uint8)  # JiT, AFM
-
-
-def written(component: Any) -> str:
-    """A component with all its arguments, as in `Heun(steps=50, shift=1)`."""
-    if not hasattr(component, "_spec"):
-        return repr(component) if is_dataclass(component) else type(component).__name__
-    spec = spec_of(component)
-    values = (
-        written(v) if hasattr(v, "_spec") else repr(v).removesuffix(".0") for v in spec.arguments.values()
-    )
-    return f"{spec.name}({', '.join(map('='.join, zip(spec.arguments, values, strict=True)))})"

@@ -69,7 +69,7 @@ def read_weights(location: str | Path) -> Stored:
         )
     require(path.exists(), f"{path} does not exist. Give a run's folder or a checkpoint file.")
     if path.is_dir():
-        runs = ", ".join(str(model.parent) for model in sorted(path.glob(f"*/{MODEL_FILE}")))
+        runs = ", ".join(map(str, runs_in(path)))
         hint = f"Choose one of its runs: {runs}." if runs else "Give a run's folder or a checkpoint file."
         require((path / MODEL_FILE).exists(), f"{path} holds no {MODEL_FILE}. {hint}")
         path /= MODEL_FILE
@@ -81,6 +81,10 @@ def read_weights(location: str | Path) -> Stored:
         return Stored(path, tensors, card["network"], card)
     tensors = public.unwrapped(tensors)
     return Stored(path, tensors, public.recognize(path, tensors))
+
+
+def runs_in(folder: Path) -> list[Path]:
+    return [model.parent for model in sorted(folder.glob(f"*/{MODEL_FILE}"))]
 
 
 def relocated(stored: Stored, pipeline: str | Path | None) -> Stored:

@@ -1,5 +1,6 @@
 """`cafm.load`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,9 @@ def load(
     try:
         network = construct(component.cls, lambda: rebuild(description, **network_arguments))
     except UsageError as error:
-        raise UsageError(f"{stored.path}: {error.message}") from None
+        asked = re.search(r"\.(\w+) must be given", error.message)
+        hint = f" Add --network {asked[1]}=N, or in Python {asked[1]}=N to cafm.load." if asked else ""
+        raise UsageError(f"{stored.path}: {error.message}{hint}") from None
     require_match(stored.path, stored.tensors, tensors_of(network), f"a {component.name}")
     allocate(network, torch.device(device))
     for name, tensor in tensors_of(network).items():

@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cafm.errors import UsageError, import_extra, require
+from cafm.errors import UsageError, import_extra, install_command, require
 from cafm.registry import find, make, spec_of
+from cafm.weights.public import SUFFIXES
 
 INDEX = "model_index.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -23,8 +24,14 @@ def is_pipeline(location: str | Path) -> bool:
     if path.exists():
         return (path / INDEX).is_file()
     is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(location)) and not path.parent.exists()
-    is_file = path.suffix in (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-    return bool(is_name and not is_file and find_spec("huggingface_hub"))
+    if not is_name or path.suffix in SUFFIXES:
+        return False
+    require(
+        find_spec("huggingface_hub"),
+        f"{location} does not exist. If it is a name on the Hugging Face Hub, install cafm's `text` extra with:\n"
+        f"  {install_command('text')}",
+    )
+    return True
 
 
 def fetch(location: str | Path, patterns: Sequence[str]) -> Path:

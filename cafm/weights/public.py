@@ -14,6 +14,7 @@ from cafm.errors import UsageError, require
 from cafm.registry import components
 
 ENTRIES = ("model_ema1", "ema", "model", "state_dict")  # in order of preference
+SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|net\.)+|(?<=\.)_orig_mod\.")
 
 
@@ -29,6 +30,10 @@ def read_torch_file(path: Path) -> dict[str, Tensor]:
                 f"{path} holds a Python object ({found[1]}), and loading it could run code. "
                 "Where it was made, save the state dict alone."
             ) from None
+        require(
+            path.suffix.lower() in SUFFIXES,
+            f"{path} is no checkpoint. Give a run's folder, or a file of weights ({', '.join(SUFFIXES)}).",
+        )
         raise UsageError(
             f"{path} is damaged, or is no PyTorch checkpoint. Copy or download it again."
         ) from None

@@ -54,7 +54,12 @@ class Inception(_Pretrained):
 
     @cached_property
     def network(self) -> nn.Module:
-        fidelity = import_extra("torch_fidelity.feature_extractor_inceptionv3", "evaluation")
+        fidelity = import_extra(
+            "torch_fidelity.feature_extractor_inceptionv3",
+            "evaluation",
+            "Inception is the default extractor for images. --extractor Classifier (in gin, "
+            "Evaluation.extractor = @Classifier()) needs no install, but gives no FID.",
+        )
         url = fidelity.URL_INCEPTION_V3
         remedy = (
             f"Fetch {url} and give its path as --extractor Inception=PATH, or as Inception.weights in gin."

@@ -174,6 +174,22 @@ def test_a_users_components_are_imported_only_on_request(capsys, monkeypatch):
     ("command", "message"),
     [
         ("sample run --out out --class sevn", "Did you mean seven"),
+        ("sample run --out out --class 1,2", "Its classes are zero, one, two"),
+        ("sample run --out out --prompt seven", "takes classes, not prompts"),
+        ("sample notes.gin --out out", "notes.gin is no checkpoint. Give a run's folder"),
+        (
+            "evaluate . --reference digits --extractor Identity --count 5",
+            "Choose one of its runs: euler, plain",
+        ),
+        ("evaluate run --reference mnist --extractor Identity", "cafm pack mnist OUT"),
+        (
+            "evaluate run --reference digits --extractor Identity --metrics fd,recall",
+            "precision recall accuracy",
+        ),
+        ("pack fotos out --size 8", "fotos does not exist"),
+        ("table notes.gin", "reads what the scorers of GenEval"),
+        ("list hinge", "Did you mean Hinge"),
+        ("list Optimiser", "Did you mean Optimizer"),
         ("sample absent --out out", "absent does not exist"),
         ("sample run --out run", "run is not empty"),
         ("sample run --out out --sampler Huen", "Did you mean Heun"),
@@ -201,9 +217,37 @@ def test_a_users_components_are_imported_only_on_request(capsys, monkeypatch):
 def test_mistakes_exit_with_2_and_a_remedy(capsys, command, message):
     save_run("plain", classes=0)
     save_run("euler", sampler=cafm.make("Euler"))
+    Path("notes.gin").write_text("STEPS = 5")
+    Path("mnist").mkdir()
+    Path("mnist/train-images-idx3-ubyte.gz").touch()
     assert main(command.split()) == 2
     assert message in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "missing", "messages"),
+    [
+        ("sample owner/name --out out", "huggingface_hub", ["does not exist", "`text` extra", '"jinja2>=']),
+        (
+            "evaluate run --reference digits --extractor Inception=absent.pth",
+            "torch_fidelity.feature_extractor_inceptionv3",
+            ["`evaluation` extra", 'pip install "torch-fidelity>=', "default", "--extractor Classifier"],
+        ),
+    ],
+)
+def test_a_missing_extra_is_named_with_its_packages(capsys, monkeypatch, command, missing, messages):
+    monkeypatch.setitem(sys.modules, missing, None)
+    assert main(command.split()) == 2
+    error = capsys.readouterr().err
+    assert [message for message in messages if message not in error] == []
+
+
+def test_a_job_that_drew_nothing_leaves_its_folder_to_the_corrected_one(capsys):
+    command = ["sample", "run", "--out", "out", "--count", "1"]
+    assert main([*command, "--guidance", "1e300"]) == 2
+    assert printed(capsys, *command).startswith("1 sample: ")
+    assert main([*command, "--guidance", "2"]) == 2
 
 
 def on_ranks(ranks, *arguments):

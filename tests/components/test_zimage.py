@@ -120,8 +120,10 @@ def test_mistakes_are_named(model, tiny_pipeline, tmp_path):
         model.conditioner(TensorDict(label=torch.zeros(1), batch_size=[1]), torch.tensor([False]))
     with pytest.raises(UsageError, match="has the width 12, not 2560"):
         cafm.make("Prompts", model=str(tiny_pipeline)).encode(["a"], torch.device("cpu"))
+    with pytest.raises(UsageError, match="multiples of 16"):
+        model.with_size(24, 32)
     with pytest.raises(UsageError, match="does not divide"):
-        model.with_size(24, 32).sample("a")
+        model.velocity(torch.ones(1, 4, 3, 4), 0.5, "a")
     broken = shutil.copytree(tiny_pipeline, tmp_path / "broken")
     next(broken.glob("transformer/*-00001-*")).unlink()
     with pytest.raises(UsageError, match=r"00001.* is missing"):

@@ -75,7 +75,7 @@ def test_a_standard_size_is_inferred_from_the_shapes(name, size, patch):
 
 
 def test_what_shapes_cannot_tell_is_asked_for():
-    with pytest.raises(UsageError, match=r"SiT\.heads must be given"):
+    with pytest.raises(UsageError, match=r"SiT\.heads must be given.*--network heads=N"):
         cafm.load(FIXTURES / "parity" / "sit_generator.safetensors")
     with pytest.raises(UsageError, match="holds a discriminator"):
         cafm.load(FIXTURES / "parity" / "jit_discriminator.safetensors")

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from cafm.data.locate import is_shard
+from cafm.data.locate import is_shard, require_present
 from cafm.data.manifest import NAME, Manifest
 from cafm.data.packing import tables
 from cafm.data.packing.arrays import array_collection, arrays_in, is_array_file
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 def open_source(
     source: str, out: Path, scratch: Path, table: Path | None, labels: Path | None, class_depth: int | None
 ) -> Collection:
+    require_present(source)
     path = Path(source).expanduser()
     if path.is_dir() and (found := arrays_in(path)):
         log.info("Reading %s.", found)
@@ -37,10 +38,6 @@ def open_source(
         not path.is_file() or path.name == NAME or is_shard(path.name),
         f"{source} cannot be packed. Give a folder, a table ({', '.join(tables.SUFFIXES)}), "
         f"an .npy, .npz or IDX file, or shards ({', '.join(SUFFIXES)}).",
-    )
-    require(
-        path.exists() or not source.lower().endswith((*tables.SUFFIXES, ".npy", ".npz")),
-        f"There is no file {source}.",
     )
     require(table is None and class_depth is None, "--table and --class-depth are for folders of images.")
     return shard_collection(source, scratch)

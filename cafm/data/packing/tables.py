@@ -97,4 +97,6 @@ def _find_header(lines: Iterable[str], path: Path) -> tuple[int, str, list[str]]
             header = [_plain(name) for name in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
             if len(header) > 1 and any(_plain(name) in header for name in FILE_NAMES):
                 return number, delimiter, header
-    raise UsageError(f"{path} has no header. {COLUMNS}")
+    raise UsageError(
+        f"{path} has no image column, or no header. {COLUMNS} Points go in an .npy file of floats."
+    )

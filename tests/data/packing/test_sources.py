@@ -111,6 +111,7 @@ def test_tables(packed, name, table):
         ("file,text\n1.png,a, b\n", "line 2, has more cells"),
         ('file,text\n1.png,"a\n', "quotes"),
         ("1.png,a\n", "no header"),
+        ("x,y\n1,2\n", "no image column"),
         ("file,label\n1.png,2\n1.png,10.0\n1.png,n/a\n", "'n/a' is no class number"),
         ("file,notes\n1.png,a\n", "no captions or labels"),
         ("file,text\n../1.png,a\n", "lies outside"),
