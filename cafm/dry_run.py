@@ -5,13 +5,13 @@ from contextlib import closing
 
 from cafm.config.config import Config
 from cafm.contracts.data import Cursor
-from cafm.evaluation.stored import open_samples
-from cafm.pictures import is_image
+from cafm.errors import counted
 from cafm.studies.plan import Plan, is_study
 from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.memory import estimate
 from cafm.training.start import starting_values
+from cafm.weights.tensors import CPU
 
 
 def dry_run(config: Config, ranks: int) -> Iterator[str]:
@@ -39,10 +39,12 @@ def _rehearse(experiment: Experiment, ranks: int, has_data: bool) -> str:
             experiment.data.source.batches(Cursor(experiment.run.seed, experiment.micro_batch(ranks)))
         ) as batches:
             fields = next(batches)
-        count = f"{info.count:,} samples" if info.count else "size unknown"
-        lines.append(f"data: {count}, {info.classes} classes; read a batch of {tuple(fields['x'].shape)}")
-    if has_data and (evaluation := experiment.evaluation) and evaluation.reference:
-        size = experiment.data.info.shape[-1] if is_image(experiment.data.info.shape) else None
-        lines.append(f"reference: {open_samples(evaluation.reference, size, None, evaluation.samples).name}")
+        count = counted(info.count, "sample") if info.count else "size unknown"
+        lines.append(
+            f"data: {count}, {counted(info.classes, 'class')}; read a batch of {tuple(fields['x'].shape)}"
+        )
+        shape = tuple(experiment.data.round_trip(fields[:1]).shape[1:])
+        if evaluation := experiment.evaluation:
+            lines.append(f"reference: {evaluation.check(shape, CPU)}")
     starting_values(experiment)
     return "\n  ".join([*lines, f"memory on each device: about {estimate(experiment, ranks)}"])

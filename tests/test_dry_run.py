@@ -1,5 +1,7 @@
 import re
+import sys
 
+import numpy as np
 import pytest
 
 from cafm.bench.measure import extra_bytes
@@ -25,7 +27,10 @@ def test_check_reports_a_run_and_a_study(capsys):
 
 
 def test_check_reads_the_starting_weights(capsys):
-    assert main(["check", "--gin=gin/small/cafm.gin", f"--set=INIT={FIXTURES / 'run_v1'}"]) == 2
+    assert (
+        main(["check", "--gin=gin/small/cafm.gin", f"--set=INIT={FIXTURES / 'run_v1'}", "--set=DATA=digits"])
+        == 2
+    )
     assert "samples shaped (1,)" in capsys.readouterr().err
 
 
@@ -35,3 +40,25 @@ def test_the_estimate_is_near_the_memory_that_a_step_takes():
     step = extra_bytes(lambda: trainer.step(0, trainer.micro_batches(0, fields)), CPU)
     measured = step + sum(tensor.nbytes for tensor in trainer.state().values())
     assert sum(estimate(experiment_for(*SIT), ranks=1)) == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "blocked", "message"),
+    [
+        (["REFERENCE=other.npz"], None, "other.npz have (1, 8, 8)"),
+        (["REFERENCE=unlabelled.npz"], None, "unlabelled.npz has none"),
+        (["REFERENCE=digits", "Evaluation.extractor=@DINOv2()"], "transformers", "`evaluation` extra"),
+        (["Shards.channels=3", "DATA=pictures", "Data.codec=@VAE()"], "diffusers", "`latents` extra"),
+    ],
+)
+def test_what_would_stop_a_run_stops_its_rehearsal(
+    overrides, blocked, message, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    for name, size in (("other", 8), ("unlabelled", 14)):
+        np.savez(name, np.zeros((4, size, size, 1), "uint8"))
+    assert main(["pack", "other.npz", "pictures", "--workers=1"]) == 0
+    if blocked:
+        monkeypatch.setitem(sys.modules, blocked, None)
+    assert main(["check", "--gin=gin/small/fm.gin", *(f"--set={text}" for text in overrides)]) == 2
+    assert message in capsys.readouterr().err

@@ -1,7 +1,7 @@
 """Rehearse a run or a study without training it.
 
-Builds everything, reads a batch and the starting weights where those are set, and prints the parameters,
-the number of updates and the memory needed.
+Builds everything, tries a batch, the starting weights and the reference where those are set, and prints the
+parameters, the number of updates and the memory needed.
 """
 
 import argparse

@@ -57,6 +57,10 @@ class Evaluation:
         self.reference_rows = reference_rows
         self._yardsticks: dict[tuple[int, ...], Yardstick] = {}
 
+    def check(self, shape: tuple[int, ...], device: torch.device) -> str:
+        """Refuse a reference or an extractor that cannot score such samples. Gives the reference's name."""
+        return self._yardstick(shape, device).source.name
+
     def prepare(self, model: Model) -> str:
         """Do now what `score` does only once, so that a missing file stops a run at its start.
 

@@ -1,6 +1,8 @@
 """An extractor together with what it saw in the reference."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,22 +51,33 @@ class Yardstick:
             self.class_names = reference.class_names
         self.outputs = outputs_of(self.extractor, torch.zeros(1, *shape, dtype=self.dtype, device=device))
         self.weights = getattr(self.extractor, "digest", None) or cache.digest(written(self.extractor))
+        self.source, self.rows, self.device = reference, rows, device
+        self.count = reference.count or None
 
-        content = reference.digest()
-        self.key = cache.digest(content, self.weights, rows)
-        cacheable = reference.count and reference.known_by_content and hasattr(self.extractor, "digest")
+    @cached_property
+    def reference(self) -> dict[str, Any]:
+        """As scores record it. Its digest reads every file."""
+        source = self.source
+        return {
+            "name": source.name,
+            "count": self.count,
+            "rows": min(source.count, self.rows),
+            "digest": source.digest(),
+        }
+
+    @property
+    def key(self) -> str:
+        return cache.digest(self.reference["digest"], self.weights, self.rows)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The reference's features, which may take hours the first time."""
+        cacheable = self.count and self.source.known_by_content and hasattr(self.extractor, "digest")
         if not (tensors := cache.recall(self.key) if cacheable else None):
-            tensors = self.measure(reference, device, rows)
+            tensors = self.measure(self.source, self.device, self.rows)
             if cacheable:
                 cache.remember(self.key, tensors)
-        self.tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
-        self.count = reference.count or None
-        self.reference = {
-            "name": reference.name,
-            "count": self.count,
-            "rows": min(reference.count, rows),
-            "digest": content,
-        }
+        return {name: tensor.cpu() for name, tensor in tensors.items()}
 
     def measure(self, samples: Samples, device: torch.device, rows: int = SCORED_ROWS) -> dict[str, Tensor]:
         """A file's own statistics outrank its images: ADM's cover all of ImageNet, its images 10,000."""

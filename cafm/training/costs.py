@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from torch import nn
 
 from cafm.contracts.training import GENERATOR
+from cafm.errors import counted
 from cafm.parallel.world import World
 from cafm.training.experiment import Experiment
 
@@ -43,10 +44,8 @@ def outline(experiment: Experiment, ranks: int) -> str:
         names = " + ".join(
             type(network).__name__ for owner, network in experiment.networks if owner == player
         )
-        updates = experiment.updates[player]
-        lines.append(
-            f"{player}: {names}, {parameter_count(model):,} parameters, {updates:,} update{'s' * (updates != 1)}"
-        )
+        updates = counted(experiment.updates[player], "update")
+        lines.append(f"{player}: {names}, {parameter_count(model):,} parameters, {updates}")
     micro_batch = experiment.micro_batch(ranks)
     split = f" = {ranks} rank(s) × {data.batch // ranks // micro_batch} pass(es) × {micro_batch}" * (
         micro_batch < data.batch

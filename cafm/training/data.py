@@ -9,7 +9,9 @@ from torch import Tensor
 from cafm.contracts.data import Codec, Conditioner, Source
 from cafm.data.signatures import check_codec, check_conditioner
 from cafm.errors import require
+from cafm.randomness import seeded
 from cafm.registry import settings, supply
+from cafm.weights.tensors import CPU
 
 
 @settings
@@ -45,3 +47,8 @@ class Data:
         if not self.info.codec and hasattr(self.codec, "compress_and_encode"):
             return self.codec.compress_and_encode(x)
         return self.codec.encode(x if self.info.codec else self.codec.compress(x))
+
+    def round_trip(self, fields: TensorDict) -> Tensor:
+        """Real samples as a perfect model would draw them: encoded, then decoded."""
+        with seeded(CPU, "real"):
+            return self.codec.decode(self.encode(fields, CPU))

@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from cafm.contracts.data import Cursor
 from cafm.model import Model
 from cafm.pictures import grid, is_image
-from cafm.randomness import seeded
 from cafm.training.data import Data
-from cafm.weights.tensors import CPU
 
 POINTS = 2000  # in a plot of vectors
 SEARCHED = 2000  # real samples among which examples of each class are sought
@@ -47,7 +45,7 @@ class Previews:
 
     @cached_property
     def _real(self) -> Tensor:
-        return _decoded(self.data, _first_samples(self.data, POINTS))
+        return self.data.round_trip(_first_samples(self.data, POINTS))
 
 
 def preview_count(data: Data, device: torch.device) -> int:
@@ -66,14 +64,9 @@ def real_picture(data: Data, count: int) -> Image.Image:
     for wanted in data.conditioner.examples(count):
         chosen.append(next((index for index in unused if labels[index] == wanted), unused[0]))
         unused.remove(chosen[-1])
-    return grid(_decoded(data, fields[chosen]))
+    return grid(data.round_trip(fields[chosen]))
 
 
 def _first_samples(data: Data, count: int) -> TensorDict:
     with closing(data.source.batches(Cursor(seed=0, batch=count))) as batches:
         return next(batches)
-
-
-def _decoded(data: Data, fields: TensorDict) -> Tensor:
-    with seeded(CPU, "real"):
-        return data.codec.decode(data.encode(fields, CPU))
