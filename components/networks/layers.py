@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 Norm = Literal["rms", "layer"]
+WAVES = 16
 
 
 def make_norm(kind: Norm, width: int, weight: bool = False, eps: float = 1e-6) -> nn.Module:
@@ -25,6 +26,12 @@ class RMSNorm(nn.RMSNorm):
 def geometric_rates(count: int, like: Tensor) -> Tensor:
     """10000^(−i/count) for i below count."""
     return 10000 ** -(torch.arange(count, device=like.device, dtype=like.dtype) / count)
+
+
+def waves(t: Tensor) -> Tensor:
+    """(B, WAVES): sines and cosines of t, at rates spaced geometrically from 1 to 30."""
+    angles = t[:, None] * torch.logspace(0, 1, WAVES // 2, base=30, dtype=t.dtype, device=t.device)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
 def modulate(h: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

@@ -3,18 +3,15 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn import functional
 
 import cafm
-from cafm.components.networks.layers import Norm, make_norm
+from cafm.components.networks.layers import WAVES, Norm, make_norm, waves
 from cafm.contracts.flow import Output, Prediction
 from cafm.errors import require
 from cafm.network import Carry, Stage, StagedNetwork
-
-TIME_RATES = 8  # spaced geometrically from 1 to 30
 
 
 @cafm.register("network")
@@ -40,9 +37,9 @@ class MLP(StagedNetwork):
         self.prediction = prediction
         self.output_shape = shape if output == "field" else ()
         self.input_layer = nn.Linear(math.prod(shape), width)
-        self.time_embedding = nn.Linear(2 * TIME_RATES, width)
+        self.time_embedding = nn.Linear(WAVES, width)
         self.label_embedding = nn.Embedding(classes + 1, width)
-        self.span_embedding = nn.Linear(2 * TIME_RATES, width, bias=False) if target_time else None
+        self.span_embedding = nn.Linear(WAVES, width, bias=False) if target_time else None
         self.blocks = nn.ModuleList(_Block(width, norm) for _ in range(depth))
         self.norm = make_norm(norm, width)
         self.readout_layer = nn.Linear(width, math.prod(self.output_shape))
@@ -53,9 +50,9 @@ class MLP(StagedNetwork):
         return [self._embed, *self.blocks, self._read]
 
     def _embed(self, x: Tensor, t: Tensor, condition: TensorDict, *target: Tensor) -> Carry:
-        c = self.time_embedding(_waves(t)) + self.label_embedding(condition["label"])
+        c = self.time_embedding(waves(t)) + self.label_embedding(condition["label"])
         if self.span_embedding:
-            c = c + self.span_embedding(_waves(t - target[0]))
+            c = c + self.span_embedding(waves(t - target[0]))
         return self.input_layer(x.flatten(1)).to(x.dtype), c
 
     def _read(self, h: Tensor, c: Tensor) -> Tensor:
@@ -71,8 +68,3 @@ class _Block(nn.Module):
 
     def forward(self, h: Tensor, c: Tensor) -> Tensor:
         return h + self.contract(functional.silu(self.expand(self.norm(h) + c)))
-
-
-def _waves(t: Tensor) -> Tensor:
-    angles = t[:, None] * torch.logspace(0, 1, TIME_RATES, base=30, dtype=t.dtype, device=t.device)
-    return torch.cat([angles.sin(), angles.cos()], dim=1)
