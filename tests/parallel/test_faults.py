@@ -53,18 +53,11 @@ def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path):
 
 
 @pytest.mark.slow
-def test_nan_on_one_rank_is_skipped_by_all(tmp_path):
+def test_nan_on_one_rank_is_skipped_by_all_and_runs_close_their_groups(tmp_path):
     runs = [(CAFM, [*RUN, "STEPS=9", f"PARALLEL={layout}"], tmp_path / layout) for layout in ("ddp", "fsdp")]
-    finish(start(runs, on_loopback(free_port()), FAULT="1 step 3 NaN"))
+    output = finish(start(runs, on_loopback(free_port()), FAULT="1 step 3 NaN", REPORT_GROUPS="1"))
+    assert re.findall(r"open groups: (\d+)", output) == ["1"] * 4  # the caller's own
     for *_, folder in runs:
         state = saved_state(folder)
         assert all(tensor.isfinite().all() for tensor in state.values())
         assert state["discriminator/updates"][0] == 7
-
-
-@pytest.mark.slow
-def test_runs_close_the_groups_that_they_open(tmp_path):
-    """An open group's threads can abort the process as it exits. Only the caller's own group may stay."""
-    runs = [(CAFM, [*RUN, "STEPS=9", f"PARALLEL={layout}"], tmp_path / layout) for layout in ("ddp", "fsdp")]
-    output = finish(start(runs, on_loopback(free_port()), REPORT_GROUPS="1"))
-    assert re.findall(r"open groups: (\d+)", output) == ["1"] * 4
