@@ -44,8 +44,10 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
             values, origin = _with_classes_adapted(stored, network, experiment), str(stored.path)
             require_match(stored.path, values, tensors, "the discriminator")
         else:
-            values, origin = _for_discriminator(given, network), "the generator" if given else ""
-        if origin:
+            values, origin = _for_discriminator(given, network), "the generator"
+        if given and not values:
+            logger.info(f"The {player} shares no tensor with the generator, so all its weights are fresh.")
+        elif values:
             fresh = abridged(name for name in tensors if name not in values) or "none"
             logger.info(
                 f"The {player} takes {len(values)} of {len(tensors)} tensors from {origin}. Fresh: {fresh}."
