@@ -1,49 +1,105 @@
 """The manual's commands and examples, run in order in an empty folder with shortened training."""
 
+import gzip
 import re
 import shlex
+import shutil
+import struct
+from itertools import dropwhile
 
+import numpy as np
 import pytest
 
-from cafm.cli import main
+import cafm
+from cafm.cli import build_parser, main
 from cafm.config.config import Config
 from cafm.studies.plan import Plan, is_study
 from tests.helpers import ROOT
 
-PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-SHORTER = ["STEPS=18", "WARMUP=1", "Execution.previews=4", "Evaluation.samples=50", "Classifier.steps=2"]
+FASHION = "/usr/share/datasets/fashion-mnist"
+SHORTER = {  # by what a configuration must have to use them
+    "Run.steps": ["STEPS=18", "BATCH=8", "Execution.previews=2"],
+    "WARMUP": ["WARMUP=1"],
+    "Study.seeds": ["Study.seeds=[1]"],
+    "REFERENCE": ["Evaluation.samples=20"],
+}
+QUICK_SCORES = {"Classifier": "Classifier(steps=2)"}
+
+
+def blocks(page):
+    return BLOCK.findall(page.read_text(encoding="utf-8"))
+
+
+def commands(text):
+    """The arguments of each call of cafm, however it is launched."""
+    for line in text.replace("\\\n", " ").splitlines():
+        words = shlex.split(line.replace("python tools/run.py", "cafm train"), comments=True)
+        if arguments := list(dropwhile(lambda word: word != "cafm", words))[1:]:
+            yield arguments
 
 
 def shortened(arguments):
-    """With those of the overrides that the configuration has a use for."""
-    config = Config.load(text.removeprefix("--gin=") for text in arguments if text.startswith("--gin="))
-    study = is_study(config)
+    options = build_parser().parse_args(arguments)
+    if arguments[0] in ("evaluate", "sweep"):
+        return [*(QUICK_SCORES.get(word, word) for word in arguments), "--count=20", "--steps=2"]
+    if arguments[0] != "train":
+        return arguments
+    config = Config.load(options.gin, options.set)
+    parts = [config, *(job.config for job in Plan(config).jobs)] if is_study(config) else [config]
     names = {
-        str(key)
-        for part in ([job.config for job in Plan(config).jobs] if study else [config])
-        for key in part.bindings
+        str(key) for part in parts for key, binding in part.bindings.items() if binding.value is not None
     }
-    usable = SHORTER if study else [text for text in SHORTER[:3] if text != "WARMUP=1" or "WARMUP" in names]
-    return [*arguments, *(f"--set={text}" for text in usable)]
+    extra = [text for name, texts in SHORTER.items() if name in names for text in texts]
+    if "REFERENCE" in names and any("Classifier" in str(b.value) for p in parts for b in p.bindings.values()):
+        extra.append("Classifier.steps=2")
+    return [*arguments, *(f"--set={text}" for text in extra)]
 
 
-@pytest.mark.parametrize("page", ["training.md", "studies.md", "extending.md"])
-def test_examples_run(page, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def given(tmp_path_factory):
+    """What the pages take for granted: a finished quick start, and files like Fashion-MNIST's."""
+    folder = tmp_path_factory.mktemp("given")
+    assert main(shortened(["train", "--gin=gin/quickstart.gin", f"--out={folder}/runs/quickstart"])) == 0
+    (folder / "idx").mkdir()
+    random = np.random.default_rng(0)
+    for split in ("train", "t10k"):
+        images, labels = random.integers(256, size=(100, 28, 28)), np.arange(100) % 10
+        for name, array in (("images-idx3", images), ("labels-idx1", labels)):
+            header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+            data = gzip.compress(header + array.astype("uint8").tobytes())
+            (folder / "idx" / f"{split}-{name}-ubyte.gz").write_bytes(data)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if any(kind == "sh" and any(commands(text)) for kind, text in blocks(page))],
+    ids=lambda page: page.name,
+)
+def test_examples_run(page, given, tmp_path, monkeypatch):
+    shutil.copytree(given, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    commands = 0
-    for language, text in BLOCK.findall((ROOT / "docs" / page).read_text(encoding="utf-8")):
+    names = {"cafm": cafm}
+    for language, text in blocks(page):
         if named := re.match(r"# (\w+\.(?:gin|py))\n", text):
             (tmp_path / named[1]).write_text(text, encoding="utf-8")
         elif language == "python":
-            exec(text, {})
+            exec(text, names)
         elif language == "sh":
-            for line in text.splitlines():
-                program, *arguments = shlex.split(line)
-                assert program == "cafm"
-                assert main(shortened(arguments) if arguments[0] == "train" else arguments) == 0, line
-                commands += 1
-    assert commands
+            for arguments in commands(text.replace(FASHION, "idx")):
+                assert main(shortened(arguments)) == 0, arguments
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [call for page in PAGES for kind, text in blocks(page) if kind == "console" for call in commands(text)],
+    ids=" ".join,
+)
+def test_commands_that_need_a_cluster_or_a_download_are_well_formed(arguments):
+    options = build_parser().parse_args(arguments)
+    assert not hasattr(options, "gin") or Config.load(options.gin, options.set).bindings
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

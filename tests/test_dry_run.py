@@ -22,7 +22,7 @@ def test_check_reports_a_run_and_a_study(capsys):
     )
     assert main(["check", "--gin=gin/quickstart.gin"]) == 0
     assert re.search(
-        r"(?s)cafm \(from fm\).*read a batch of \(128, 1, 14, 14\).*4 runs", capsys.readouterr().out
+        r"(?s)cafm \(from fm\).*read a batch of \(64, 1, 14, 14\).*3 runs", capsys.readouterr().out
     )
 
 

@@ -1,4 +1,4 @@
-"""The built wheel, used from a folder that has a `components/` and a `gin/` of its own."""
+"""cafm as pip installs it, used from a folder that has a `components/` and a `gin/` of its own."""
 
 import os
 import shutil
@@ -20,14 +20,44 @@ class Flat:
 SHORT = ["STEPS=20", "WARMUP=2", "REFERENCE=None", "Execution.previews=10", "fm/Optimizer.rate=@Flat()"]
 
 
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def as_wheel(source):
+    subprocess.run([*PIP, "wheel", *OFFLINE, f"--wheel-dir={source.parent}", source], check=True)
+    (wheel,) = source.parent.glob("*.whl")
+    return wheel
+
+
+def as_git_url(source):
+    git = [
+        "git",
+        "-C",
+        source,
+        "-c",
+        "user.name=cafm",
+        "-c",
+        "user.email=cafm@localhost",
+        "-c",
+        "commit.gpgsign=false",
+    ]
+    for command in (["init"], ["add", "."], ["commit", "--no-verify", "--message=Everything"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    return f"git+{source.as_uri()}"
+
+
 @pytest.mark.slow
-def test_the_quick_start_runs_from_the_wheel(tmp_path):
+@pytest.mark.parametrize("packaged", [as_wheel, as_git_url])
+def test_the_quick_start_runs_outside_the_checkout(packaged, tmp_path):
     source, site, project = (tmp_path / name for name in ("source", "site", "project"))
     shutil.copytree(
-        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+        ROOT,
+        source,
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"),
     )
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--quiet"]
-    subprocess.run([*pip, f"--target={site}", source], check=True)
+    subprocess.run([*PIP, "install", *OFFLINE, f"--target={site}", packaged(source)], check=True)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "cafm"}
 
     for name, text in {"components/mine.py": CURVE, "gin/mine.gin": "import components.mine"}.items():
@@ -41,7 +71,7 @@ def test_the_quick_start_runs_from_the_wheel(tmp_path):
     ]
     options = {"cwd": project, "env": {**os.environ, "PYTHONPATH": str(site)}, "text": True}
     assert str(site) in subprocess.check_output([sys.executable, "-c", "import cafm; print(cafm)"], **options)
-    assert "fm_logit_normal" in subprocess.check_output(
+    assert "fm_control" in subprocess.check_output(
         [sys.executable, site / "bin" / "cafm", *command], **options
     )
     assert (project / "runs" / "quickstart+mine" / "samples.png").exists()

@@ -144,9 +144,9 @@ def test_the_quick_start_ends_with_a_table_and_a_picture(tmp_path, capsys):
         main(["train", "--gin=gin/quickstart.gin", f"--out={tmp_path}", *(f"--set={s}" for s in short)]) == 0
     )
     rows = results(tmp_path)
-    assert list(rows) == ["fm", "cafm", "fm_control", "fm_logit_normal", "real (held out)"]
+    assert list(rows) == ["fm", "cafm", "fm_control", "real (held out)"]
     assert all(float(row[name]) > 0 for row in rows.values() for name in ("fd", "unit_fd", "accuracy"))
-    assert "fm_logit_normal" in capsys.readouterr().out and (tmp_path / "samples.png").exists()
+    assert "fm_control" in capsys.readouterr().out and (tmp_path / "samples.png").exists()
 
 
 @pytest.mark.parametrize("name", ["results.csv", "results.txt", "curves.png", "samples.png"])
