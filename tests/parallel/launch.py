@@ -144,6 +144,6 @@ if __name__ == "__main__":
             sys.exit(status)
         if os.environ.get("REPORT_GROUPS"):
             threads = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
-            os.write(1, f"\nopen groups: {threads.count('gloo_tcp_loop')}\n".encode())
+            os.write(1, f"\nopen groups: {threads.count('pt_gloo_runloop') // 2}\n".encode())  # two each
     if shared:
         torch.distributed.destroy_process_group()
