@@ -25,7 +25,7 @@ class Transformer(StagedNetwork):
         require(len(shape) == 3, f"{name} needs images, but the samples have the shape {shape}. Use @MLP.")
         require(
             patch > 0 and shape[1] % patch == shape[2] % patch == 0,
-            f"{name}.patch = {patch} does not divide the samples' {shape[1]} × {shape[2]}.",
+            f"{name}.patch = {patch} does not divide the samples' {shape[1]} × {shape[2]}. Set one that does.",
         )
         require(
             heads > 0 and width > 0 and width % heads == width % 4 == 0,
