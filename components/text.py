@@ -31,10 +31,18 @@ PREVIEWS = (
 class _Text:
     """Subclasses give `encode(prompts, device)`: for each prompt, its features (tokens, width)."""
 
+    adjustable = ("rounding",)
+
     def __init__(
-        self, width: int, length: int, rounding: int, previews: Sequence[str], class_prompts: Sequence[str]
+        self,
+        width: int,
+        length: int,
+        rounding: int | None,
+        previews: Sequence[str],
+        class_prompts: Sequence[str],
     ) -> None:
         name = type(self).__name__
+        rounding = length if rounding is None else rounding
         require(min(width, length, rounding) >= 1, f"{name}'s width, length and rounding must be at least 1.")
         require(previews, f"{name}.previews needs at least one prompt.")
         self.width, self.length, self.rounding = width, length, rounding
@@ -50,11 +58,17 @@ class _Text:
             f"{type(self).__name__} needs captions. Pack the data with them, and set Shards.captions=True.",
         )
         features = self._features(fields, drop.tolist(), drop.device)
-        lengths = [len(tokens) for tokens in features]
-        longest = min(max(lengths) + -max(lengths) % self.rounding, self.length)
-        text = functional.pad(pad_sequence(features, batch_first=True), (0, 0, 0, longest - max(lengths)))
-        mask = torch.arange(longest) < torch.tensor(lengths)[:, None]
+        text = pad_sequence(features, batch_first=True)
+        mask = torch.arange(text.shape[1]) < torch.tensor([len(tokens) for tokens in features])[:, None]
         return TensorDict(text=text, mask=mask, batch_size=[len(drop)]).to(drop.device)
+
+    def padded(self, condition: TensorDict) -> TensorDict:
+        """Pad a condition to a multiple of `rounding` tokens, for networks that compile each length anew."""
+        text, mask = condition["text"], condition["mask"]
+        tokens = mask.shape[1]
+        extra = min(-tokens % self.rounding, self.length - tokens)
+        text, mask = functional.pad(text, (0, 0, 0, extra)), functional.pad(mask, (0, extra))
+        return TensorDict(text=text, mask=mask, batch_size=condition.batch_size)
 
     def _features(self, fields: TensorDict, dropped: list[bool], device: torch.device) -> list[Tensor]:
         prompts = ["" if gone else text for text, gone in zip(fields["text"], dropped, strict=True)]
@@ -94,7 +108,7 @@ class Prompts(_Text):
     model: a folder or a name on the Hugging Face Hub. Its weights load on first use.
     subfolders: those of the encoder and the tokenizer; ('', '') for a plain language model.
     length: longer prompts are cut to this many tokens.
-    rounding: batches are padded to a multiple of this, since each new length is compiled anew.
+    rounding: compiled training pads captions to a multiple of this. By default it pads all to `length`.
     previews: the prompts that previews show.
     class_prompts: one for each class of a reference, in place of `previews`, so that accuracy can be scored.
     """
@@ -107,7 +121,7 @@ class Prompts(_Text):
         subfolders: tuple[str, str] = ("text_encoder", "tokenizer"),
         width: int = 2560,
         length: int = 512,
-        rounding: int = 128,
+        rounding: int | None = None,
         previews: Sequence[str] = PREVIEWS,
         class_prompts: Sequence[str] = (),
     ) -> None:
@@ -223,7 +237,7 @@ class Words(_Text):
         self,
         width: int = 32,
         length: int = 32,
-        rounding: int = 4,
+        rounding: int | None = None,
         previews: Sequence[str] = PREVIEWS,
         class_prompts: Sequence[str] = (),
     ) -> None:

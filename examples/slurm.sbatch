@@ -5,6 +5,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=64
+# `cafm check` says how much host memory checkpoints take. The rest is for the loaders and the page cache.
+#SBATCH --mem=256G
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -12,7 +14,9 @@
 
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
-srun --kill-on-bad-exit torchrun --nnodes="$SLURM_NNODES" --nproc-per-node=8 \
+# Slurm 22.05 to 23.02 does not pass --cpus-per-task on to srun.
+srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    torchrun --nnodes="$SLURM_NNODES" --nproc-per-node=8 \
     --rdzv-backend=c10d --rdzv-endpoint="$head_node:29500" --rdzv-id="$SLURM_JOB_ID" \
     -m cafm train --gin=gin/jit_h16.gin --set "DATA=$1" --set "INIT=$2" --out "$3" &
 job=$!

@@ -4,6 +4,7 @@ The tiled form never holds a tokens × tokens tensor. Its value and its pullback
 only the pullback's own derivative is computed here. Tensors are (B, heads, tokens, size).
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,7 +19,8 @@ from torch.nn.functional import scaled_dot_product_attention
 Method = Literal["auto", "plain", "tiled", "triton"]
 
 LONGEST_PLAIN = 512  # keys; up to here, storing the weights costs less than computing them again
-TILE = 128  # queries at once
+TILE = 128  # queries at once on a CPU, whose caches favour small tiles
+GPU_TILE_WEIGHTS = 2**27  # attention weights at once on a GPU, where each tile costs some 50 kernel launches
 FUSED = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
@@ -96,9 +98,17 @@ def second_derivative(
         by_k.add_(by_score.mT @ q_).add_(d_score.mT @ a_)
         by_v.add_(p_tangent.mT @ g_)
 
-    for start in range(0, q.shape[2], TILE):
-        add_tile((..., slice(start, start + TILE), slice(None)))
+    tile = TILE if q.is_cpu else gpu_tile(q, k)
+    for start in range(0, q.shape[2], tile):
+        add_tile((..., slice(start, start + tile), slice(None)))
     return by_g, by_q, by_k.to(narrow), by_v.to(narrow)
+
+
+def gpu_tile(q: Tensor, k: Tensor) -> int:
+    """How many queries a GPU takes at once: as few tiles as the memory budget allows, of even size."""
+    batch, heads, queries, _ = q.shape
+    most = max(TILE, GPU_TILE_WEIGHTS // (batch * heads * k.shape[2]))
+    return math.ceil(queries / math.ceil(queries / most))
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

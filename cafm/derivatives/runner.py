@@ -112,10 +112,13 @@ class StageRunner(nn.Module):
         """`thrifty` has compiled code recompute what lies between matrix products, which costs no time."""
         program = graph
         if self.compiled:
-            from torch._functorch import config
+            from torch._dynamo import config as dynamo
+            from torch._functorch import config as functorch
 
-            compiled = torch.compile(graph, dynamic=False, fullgraph=True)
-            program = config.patch(aggressive_recomputation=thrifty)(compiled)
+            program = torch.compile(graph, dynamic=False, fullgraph=True)
+            program = functorch.patch(aggressive_recomputation=thrifty)(program)
+            # DDP already overlaps its reductions between blocks. Dynamo would cut each block every 25 MB.
+            program = dynamo.patch(optimize_ddp=False)(program)
 
         def without_autocast(*tensors: Tensor) -> Sequence[Tensor]:
             with torch.autocast(tensors[-1].device.type, enabled=False):  # the graph holds its casts
@@ -150,7 +153,10 @@ def _up_and_down(halves: Halves, weights: int, *tensors: Tensor) -> Sequence[Ten
 
 
 def _run(function: Callable[..., Any], tensors: Carry, recompute: bool) -> Any:
-    return checkpoint(function, *tensors, use_reentrant=False) if recompute else function(*tensors)
+    if not recompute:
+        return function(*tensors)
+    # Stopping early raises an exception inside the function, which compiled code cannot pass on.
+    return checkpoint(function, *tensors, use_reentrant=False, early_stop=False)
 
 
 def _weights(module: nn.Module) -> dict[str, Tensor]:

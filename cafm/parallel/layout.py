@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from cafm.derivatives.staged import prepare
 from cafm.errors import require
 from cafm.network import StagedNetwork
-from cafm.parallel.world import World
+from cafm.parallel.world import World, timeout
 
 Parallel = Literal["ddp", "fsdp"]
 
@@ -70,16 +71,27 @@ class Layout:
             distributed.all_reduce(value, group=self._mesh.get_group("shard"))
         return value
 
+    @property
+    def shards(self) -> int:
+        """How many ranks share one copy of the state. Ranks that follow each other form such a group."""
+        if not self.sharded:
+            return 1
+        return ranks_in_a_copy(self.shard_ranks, self.world.size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
     @cached_property
     def _mesh(self) -> Any:
-        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-        size = self.world.size
-        shards = ranks_in_a_copy(self.shard_ranks, size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        if shards == size:
-            return init_device_mesh(self.world.device.type, (size,), mesh_dim_names=("shard",))
-        shape = (size // shards, shards)
-        return init_device_mesh(self.world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        device, size = self.world.device.type, self.world.size
+        if self.shards == size:
+            return init_device_mesh(device, (size,), mesh_dim_names=("shard",))
+        # `init_device_mesh` would give these groups torch's default timeout.
+        ranks = torch.arange(size, dtype=torch.int).view(-1, self.shards)
+        groups: list[Any] = [
+            distributed.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout())[0]
+            for rows in (ranks.T, ranks)
+        ]
+        return DeviceMesh.from_group(groups, device, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def ranks_in_a_copy(asked: int | None, ranks: int, ranks_per_node: int) -> int:

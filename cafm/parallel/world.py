@@ -65,15 +65,15 @@ class World:
 @contextmanager
 def cpu_group() -> Iterator[Any]:
     """A group left open keeps its threads, which abort the process if they free a tensor as Python exits."""
-    group = distributed.new_group(backend="gloo", timeout=_timeout())
+    group = distributed.new_group(backend="gloo", timeout=timeout())
     try:
         yield group
     finally:
         distributed.destroy_process_group(group)
 
 
-def _timeout() -> timedelta:
-    """How long a silent rank is awaited."""
+def timeout() -> timedelta:
+    """How long any group of ranks waits for one that is silent."""
     return timedelta(seconds=float(os.environ.get("CAFM_TIMEOUT", 1800)))
 
 
@@ -101,7 +101,7 @@ def joined() -> Iterator[World]:
     try:
         if ours:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            distributed.init_process_group(backend, timeout=_timeout())
+            distributed.init_process_group(backend, timeout=timeout())
         with cpu_group() as control:
             yield World(device, distributed.get_rank(), distributed.get_world_size(), control)
     except RuntimeError as error:

@@ -1,5 +1,6 @@
 """Trains a study's runs in order, then reports on them."""
 
+import gc
 import hashlib
 import logging
 from functools import partial
@@ -43,6 +44,7 @@ def train_study(config: Config, folder: Path, world: World) -> None:
             except Diverged as error:
                 logger.warning(f"{job.name}: {error.message}")
                 failures[job.name] = "diverged"
+            gc.collect()  # FSDP's hooks tie a run's parameters into cycles, which would outlast it
 
         def finish() -> None:
             outcomes = [Outcome.read(job, folder, failures.get(job.name)) for job in plan.jobs]

@@ -26,6 +26,7 @@ from cafm.training.folder import CHECKPOINTS
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+FILE_BYTES = 256 << 20  # the writer holds two more copies of one file while it writes it
 logger = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said at every single-process save
 
@@ -71,15 +72,23 @@ class Checkpoints:
         require(not changed, f"{self._path(step)} was saved from other networks: {changed[:1]} differs.")
         dcp.load(state, storage_reader=reader, process_group=self.group, no_dist=self.group is None)
 
-    def save(self, progress: Progress, state: dict[str, Tensor], afterwards: Callable[[], None]) -> None:
-        """Returns once the state is copied. The first rank calls `afterwards` when the files are safe."""
+    def save(
+        self, progress: Progress, state: dict[str, Tensor], shards: int, afterwards: Callable[[], None]
+    ) -> None:
+        """Copy this rank's share of `state` to host memory, and write it in the background.
+
+        Every `shards` ranks hold one copy of the state between them, and the copies divide the work.
+        The first rank calls `afterwards` when the files are safe.
+        """
         self.wait()
         self.step = progress.step
         partial = self.folder / ".partial"
         self.world.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
-        writer = dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True)
+        files, owners = _divide(state, shards, copies=self.world.size // shards)
+        share = {name: t for name, t in state.items() if owners[name] == self.world.rank // shards}
+        writer = dcp.HuggingFaceStorageWriter(str(partial), files, save_distributed=True)
         writing: Any = dcp.async_save(
-            state, storage_writer=writer, process_group=self.group, no_dist=self.group is None
+            share, storage_writer=writer, process_group=self.group, no_dist=self.group is None
         )
         manifest = {"format": FORMAT, "progress": asdict(progress)}
 
@@ -151,6 +160,17 @@ class Checkpoints:
 
 def saved_checkpoints(run_folder: Path) -> list[Path]:
     return sorted((run_folder / CHECKPOINTS).glob("step-" + "[0-9]" * 9))
+
+
+def _divide(state: dict[str, Tensor], shards: int, copies: int) -> tuple[dict[str, int], dict[str, int]]:
+    """For each tensor: the number of its file, from 1, and the copy of the state that writes it."""
+    files, owners = {}, {}
+    loads = [0] * copies  # the bytes that each copy writes
+    for name, tensor in sorted(state.items(), key=lambda item: -item[1].nbytes):
+        owners[name] = owner = loads.index(min(loads))
+        files[name] = 1 + loads[owner] // (FILE_BYTES * shards)
+        loads[owner] += tensor.nbytes
+    return files, owners
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

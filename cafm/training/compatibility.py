@@ -49,6 +49,12 @@ def check_combination(experiment: "Experiment") -> None:
         "Evaluation.every needs something to score against. Set REFERENCE.",
     )
     _check_times(run)
+    require(
+        getattr(run.times, "steps", None) == 1
+        or all(getattr(n, "timed", True) for _, n in experiment.networks),
+        "A network with timed=False is not told the time, so it can only learn AFM's single jump. "
+        "For several jumps, start from gin/sit_b2_afm_steps.gin.",
+    )
 
 
 def _check_times(run: Run) -> None:

@@ -55,7 +55,7 @@ def run_loop(
             if saving and not health.stumbling():
                 logs.flush()
                 progress.data = world.gather(batches.state())
-                checkpoints.save(progress, trainer.state(), afterwards=outputs.model_writer())
+                checkpoints.save(progress, trainer.state(), trainer.layout.shards, outputs.model_writer())
             if signal:
                 break
             if outputs.previews_at(done):

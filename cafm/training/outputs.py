@@ -15,7 +15,7 @@ from cafm.training.checkpoints import Progress
 from cafm.training.experiment import Experiment
 from cafm.training.folder import BEST_MODEL_FILE, BEST_SCORES_FILE, SCORES_FILE, preview_path, write_summary
 from cafm.training.logs import Row
-from cafm.training.previews import Previews
+from cafm.training.previews import Previews, load_for_previews
 from cafm.training.trainer import Trainer
 from cafm.weights.files import MODEL_FILE, card_of, write_model
 from cafm.weights.tensors import gathered
@@ -32,6 +32,8 @@ class Outputs:
         self.scores: dict[int, Scores] = {}
         if self.evaluation:
             self.evaluation.prepare(self.model)
+        if experiment.execution.preview_every:
+            load_for_previews(self.model)
 
     def evaluates_at(self, step: int) -> bool:
         every = self.evaluation and self.evaluation.every

@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.contracts.data import Cursor
+from cafm.errors import UsageError
 from cafm.model import Model
 from cafm.pictures import grid, is_image
 from cafm.training.data import Data
@@ -46,6 +47,18 @@ class Previews:
     @cached_property
     def _real(self) -> Tensor:
         return self.data.round_trip(_first_samples(self.data, POINTS))
+
+
+def load_for_previews(model: Model) -> None:
+    """Load the decoder now. A node without it must fail before the first step, not hours after it."""
+    try:
+        with torch.no_grad():
+            model.decoder.decode(torch.zeros(1, *model.shape, device=model.device))
+    except UsageError as error:
+        raise UsageError(
+            f"{error.message}\nThe run's previews need this decoder. Download it beforehand, choose another "
+            "as Sampling.decoder, or set Execution.preview_every=None."
+        ) from None
 
 
 def preview_count(data: Data, device: torch.device) -> int:

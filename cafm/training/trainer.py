@@ -75,6 +75,8 @@ class Trainer:
         for index, part in enumerate(parts, start=self.world.rank * self.accumulation):
             reseed(device, self.run.seed, step, index)
             x, condition = self.data.prepare(part, device)
+            if self.layout.compiled and hasattr(self.data.conditioner, "padded"):
+                condition = self.data.conditioner.padded(condition)
             t, target = self.run.draw_times(len(x), device)
             noise = torch.empty_like(x).normal_(std=self.noise_scale)
             yield Batch(x.to(self.dtype), noise.to(self.dtype), t, condition, target, self.noise_scale)
@@ -88,6 +90,9 @@ class Trainer:
         with (
             tensor_cores(self.run.precision, self.world.device, self.execution.onednn),
             attention.using(self.execution.attention),
+            # Autograd orders its work by a counter that each thread keeps for itself. If a GPU's own thread
+            # built the pullbacks, the last backward pass would begin every block before it ends one.
+            torch.autograd.set_multithreading_enabled(False),
         ):
             for count, batch in enumerate(batches, start=1):
                 with player.accumulating() if count < self.accumulation else nullcontext():

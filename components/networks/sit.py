@@ -25,6 +25,7 @@ class SiT(Transformer):
 
     `norm` defaults to LayerNorm in a generator and RMSNorm in a discriminator. `unused_channels` doubles
     the output as the released weights do. `shortcut` lets a discriminator's last block skip unread tokens.
+    With `timed=False` the network is not told the time, which suits one-step AFM and nothing else.
     """
 
     set_by_size = ("depth", "width", "heads")
@@ -44,11 +45,12 @@ class SiT(Transformer):
         prediction: Prediction = "velocity",
         unused_channels: bool = False,
         shortcut: bool = True,
+        timed: bool = True,
     ) -> None:
         depth, width = depth or SIZES[size or "B"][0], width or SIZES[size or "B"][1]
         if not (heads := heads or HEADS.get(width)):
             raise UsageError(f"A SiT of width {width} is no standard size, so SiT.heads must be given.")
-        super().__init__(shape, classes, patch, width, heads, target_time)
+        super().__init__(shape, classes, patch, width, heads, target_time, timed)
         self.prediction = prediction
         self.channels = shape[0]
         self.scalar = output == "scalar"

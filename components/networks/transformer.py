@@ -18,7 +18,14 @@ class Transformer(StagedNetwork):
     pos_embed: Tensor
 
     def __init__(
-        self, shape: tuple[int, ...], classes: int, patch: int, width: int, heads: int, target_time: bool
+        self,
+        shape: tuple[int, ...],
+        classes: int,
+        patch: int,
+        width: int,
+        heads: int,
+        target_time: bool,
+        timed: bool = True,
     ) -> None:
         super().__init__()
         name = type(self).__name__
@@ -33,9 +40,10 @@ class Transformer(StagedNetwork):
         )
         self.patch = patch
         self.grid = (shape[1] // patch, shape[2] // patch)
-        self.t_embedder = TimeEmbedder(width)
+        self.timed = timed
+        self.t_embedder = TimeEmbedder(width) if timed else None
         self.y_embedder = LabelEmbedder(classes, width)
-        self.span_embedder = TimeEmbedder(width) if target_time else None
+        self.span_embedder = TimeEmbedder(width) if timed and target_time else None
         self.register_buffer("pos_embed", torch.empty(1, math.prod(self.grid), width))
 
     def set_blocks(self, blocks: Iterable[Block], first_token_only: bool) -> None:
@@ -44,6 +52,8 @@ class Transformer(StagedNetwork):
         self.blocks = nn.ModuleList([*leading, last])
 
     def conditioning(self, t: Tensor, label: Tensor, *target: Tensor) -> Tensor:
+        if self.t_embedder is None:
+            return self.y_embedder(label)
         c = self.t_embedder(1 - t) + self.y_embedder(label)  # both were trained with time reversed
         return c + self.span_embedder(t - target[0]) if self.span_embedder else c
 
@@ -67,6 +77,9 @@ class Transformer(StagedNetwork):
         if name == "pos_embed":
             row, column = self.position_angles(geometric_rates(tensor.shape[-1] // 4, tensor.double()))
             tensor.copy_(torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=1))
+        elif name.startswith(_DISCRIMINATOR_HEADS):  # as nn.Linear does, which the authors rely on
+            bound = self.pos_embed.shape[-1] ** -0.5
+            nn.init.uniform_(tensor, -bound, bound)
         elif name.endswith("bias") or any(part in name for part in _STARTS_AT_ZERO):
             nn.init.zeros_(tensor)
         elif "norm" in name:
@@ -77,6 +90,7 @@ class Transformer(StagedNetwork):
             nn.init.xavier_uniform_(tensor.view(len(tensor), -1))
 
 
+_DISCRIMINATOR_HEADS = ("final_layer.1.", "proj_out.1.")
 _STARTS_AT_ZERO = ("adaLN_modulation", "final_layer.linear", "span_embedder.mlp.2")
 _STARTS_SMALL = ("t_embedder", "y_embedder", "span_embedder", "dis_embed", "in_context_posemb")
 
