@@ -9,7 +9,8 @@ from cafm.errors import counted
 from cafm.studies.plan import Plan, is_study
 from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
-from cafm.training.memory import estimate
+from cafm.training.memory import estimate, estimate_storage, in_units
+from cafm.training.previews import load_decoder
 from cafm.training.start import starting_values
 from cafm.weights.tensors import CPU
 
@@ -46,5 +47,13 @@ def _rehearse(experiment: Experiment, ranks: int, has_data: bool) -> str:
         shape = tuple(experiment.data.round_trip(fields[:1]).shape[1:])
         if evaluation := experiment.evaluation:
             lines.append(f"reference: {evaluation.check(shape, CPU)}")
+    if has_data and experiment.execution.preview_every:
+        load_decoder(experiment.run.sampling.decoding(experiment.data.codec), experiment.data.shape, CPU)
     starting_values(experiment)
-    return "\n  ".join([*lines, f"memory on each device: about {estimate(experiment, ranks)}"])
+    storage = estimate_storage(experiment, ranks)
+    lines += [
+        f"memory on each device: about {estimate(experiment, ranks)}",
+        f"host memory while saving: about {in_units(storage.host)} more on a node",
+        f"disk: up to {in_units(storage.disk)}, with checkpoints of {in_units(storage.checkpoint)} each",
+    ]
+    return "\n  ".join(lines)

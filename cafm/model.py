@@ -18,6 +18,7 @@ from cafm.registry import make, written
 from cafm.sampling import Sampling
 from cafm.sampling.field import GuidedField
 from cafm.sampling.noise import Noise
+from cafm.threads import forward_work, threads_for
 
 Conditions = Condition | Sequence[Condition] | Tensor | TensorDict
 
@@ -128,7 +129,11 @@ class Model:
             condition, empty = both[:-1], both[-1:].expand(len(both) - 1)
         velocities = GuidedField(self.generator, self.sampling, condition, empty)
         draw = Noise(seed, indices, self.shape, like=next(self.generator.parameters()))
-        with _evaluating(self.generator), arithmetic(self.device, self.sampling.gpu_precision):
+        with (
+            _evaluating(self.generator),
+            arithmetic(self.device, self.sampling.gpu_precision),
+            threads_for(forward_work(self.generator, self.shape, len(indices))),
+        ):
             x = self.sampling.sampler(velocities, self.sampling.noise_scale_for(self.shape) * draw(), draw)
         return self.decoder.decode(x)
 

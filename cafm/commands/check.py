@@ -1,7 +1,7 @@
 """Rehearse a run or a study without training it.
 
 Builds everything, tries a batch, the starting weights and the reference where those are set, and prints the
-parameters, the number of updates and the memory needed.
+parameters, the number of updates, and the memory and disk needed.
 """
 
 import argparse

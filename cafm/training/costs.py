@@ -1,5 +1,6 @@
 """What a run will cost, judged before it starts."""
 
+import math
 import os
 import shutil
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ from torch import nn
 from cafm.contracts.training import GENERATOR
 from cafm.errors import counted
 from cafm.parallel.world import World
+from cafm.threads import forward_work
 from cafm.training.experiment import Experiment
 
 SMALLEST_COMPILED = 500_000  # parameters; below this, calling a compiled block costs as much as it saves
@@ -34,6 +36,15 @@ def worth_compiling(experiment: Experiment, world: World) -> bool:
         and work >= WORK_WORTH_COMPILING[world.device.type]
         and all(world.gather(can_compile(world.device.type)))
     )
+
+
+def step_work(experiment: Experiment, ranks: int) -> float:
+    """Estimate the largest forward pass of a step, from which a CPU run chooses its number of threads."""
+    data = experiment.data
+    if data.shape != tuple(data.info.shape) and not data.info.codec:
+        return math.inf  # every batch passes through an autoencoder, which may dwarf the networks
+    batch = experiment.micro_batch(ranks)
+    return max(forward_work(model, data.shape, batch) for model in experiment.models.values())
 
 
 def outline(experiment: Experiment, ranks: int) -> str:

@@ -12,14 +12,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
 from cafm.files import write_text
 from cafm.parallel.world import World
 from cafm.training.folder import METRICS_FILE
+from cafm.training.progress_bar import ProgressBar
 
 Row = dict[str, float]
-SECONDS_BETWEEN_LINES = 30  # of a progress bar that goes to a file
 
 
 class Meter:
@@ -59,19 +58,10 @@ class Logs:
         self.file = path.open("a", encoding="utf-8")
         self.board = SummaryWriter(str(folder), purge_step=step + 1 if step else 0)
         self.batch, self.step, self.clock = batch, step, time.perf_counter()
-        layout = "{desc} {percentage:3.0f}% |{bar}| {n}/{total} [{elapsed}, {remaining} left{postfix}]"
-        self.bar = tqdm(
-            desc=folder.name, initial=step, total=steps, bar_format=layout, smoothing=0.05, miniters=1
-        )
-        if not getattr(self.bar.fp, "isatty", bool)():
-            self.bar.mininterval = self.bar.maxinterval = SECONDS_BETWEEN_LINES
-        self.losses = ""
+        self.bar = ProgressBar(folder.name, step, steps, batch)
 
     def advance(self) -> None:
-        if not self.losses:  # until the first row, which may be long in coming
-            rate = (self.bar.n + 1 - self.step) * self.batch / (time.perf_counter() - self.clock)
-            self.bar.set_postfix_str(f"{rate:,.1f} images/s", refresh=False)
-        self.bar.update()
+        self.bar.advance()
 
     def write(self, step: int, row: Row) -> None:
         now = time.perf_counter()
@@ -83,11 +73,7 @@ class Logs:
         for name, value in finite.items():
             if value is not None:
                 self.board.add_scalar(name, value, step)
-        losses = sorted(name for name in row if name.endswith("/loss"))
-        self.losses = "".join(f", {name[0].upper()} {row[name]:.3f}" for name in losses)
-        self.bar.set_postfix_str(
-            f"{row.get('images_per_second', 0):,.1f} images/s{self.losses}", refresh=False
-        )
+        self.bar.show_losses(row)
 
     def picture(self, step: int, picture: Image.Image) -> None:
         self.board.add_image("samples", np.asarray(picture.convert("RGB")), step, dataformats="HWC")

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from cafm.contracts.data import Cursor
 from cafm.errors import Interrupted
+from cafm.threads import threads_for
 from cafm.training.checkpoints import Checkpoints, Progress
+from cafm.training.costs import step_work
 from cafm.training.experiment import Experiment
 from cafm.training.health import Health
 from cafm.training.interrupts import deferred_signals
@@ -28,6 +30,7 @@ def run_loop(
     outputs = Outputs(experiment, trainer, folder)
 
     with ExitStack() as stack:
+        stack.enter_context(threads_for(step_work(experiment, world.size)))
         batches = stack.enter_context(closing(data.source.batches(cursor)))
         signalled = stack.enter_context(deferred_signals(world))
         logs = Logs(folder, progress.step, run.steps, data.batch) if world.first else NoLogs()

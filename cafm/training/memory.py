@@ -19,10 +19,12 @@ from cafm.derivatives.staged import prepare
 from cafm.network import StagedNetwork
 from cafm.parallel.layout import ranks_in_a_copy
 from cafm.precision import autocast, storage_type
+from cafm.training.checkpoints import FILE_BYTES
 from cafm.training.costs import parameter_count
 from cafm.training.experiment import Experiment
 from cafm.weights.tensors import CPU, allocate, cast
 
+RANKS_PER_NODE = 8
 REAL_BATCH = 8  # networks that already hold their weights are run for real, on at most this many samples
 
 
@@ -33,20 +35,40 @@ class Memory(NamedTuple):
     activations: float
 
     def __str__(self) -> str:
-        unit, size = ("GiB", 2**30) if sum(self) > 2**30 else ("MiB", 2**20)
-        state, activations = self.state / size, self.activations / size
-        return f"{state + activations:.1f} {unit} ({state:.1f} of state, {activations:.1f} of activations)"
+        return f"{in_units(sum(self))} ({in_units(self.state)} of state, {in_units(self.activations)} of activations)"
 
 
-def estimate(experiment: Experiment, ranks: int, ranks_per_node: int = 8) -> Memory:
-    """This uses the experiment's models up."""
+class Storage(NamedTuple):
+    """The bytes that saving takes."""
+
+    host: float  # of memory on the first node, on top of what training itself holds
+    checkpoint: float
+    disk: float  # the most that the run's folder holds at once
+
+
+def in_units(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def estimate_storage(experiment: Experiment, ranks: int) -> Storage:
+    """Estimate the host memory and the disk that checkpoints and model files need."""
+    size = storage_type(experiment.run.precision).itemsize
+    checkpoint, model = size * _kept_values(experiment), size * parameter_count(experiment.models[GENERATOR])
+    share = checkpoint / ranks
+    host = min(ranks, RANKS_PER_NODE) * (share + 2 * min(share, FILE_BYTES)) + model
+    model_files = 2 if experiment.evaluation and experiment.evaluation.every else 1
+    # A new checkpoint is whole before the oldest is removed, and is larger than a model file's next version.
+    return Storage(host, checkpoint, (experiment.execution.keep + 1) * checkpoint + model_files * model)
+
+
+def estimate(experiment: Experiment, ranks: int) -> Memory:
+    """Estimate peak memory by running one step on fake tensors. The models cannot be trained afterwards."""
     execution = experiment.execution
     size = storage_type(experiment.run.precision).itemsize
     counts = {player: parameter_count(model) for player, model in experiment.models.items()}
-    copies = {p: 2 + (experiment.optimizers[p].betas[0] > 0) + (p == GENERATOR) for p in counts}
-    kept = sum(counts[player] * copies[player] for player in counts)
+    kept = _kept_values(experiment)
     if sharded := execution.parallel == "fsdp" and ranks > 1:
-        shards = ranks_in_a_copy(execution.shard_ranks, ranks, min(ranks, ranks_per_node))
+        shards = ranks_in_a_copy(execution.shard_ranks, ranks, min(ranks, RANKS_PER_NODE))
         state = (kept + max(counts.values())) / shards + max(
             map(_gathered_at_once, experiment.models.values())
         )
@@ -61,6 +83,15 @@ def example_condition(conditioner: Conditioner, count: int, device: torch.device
         return conditioner.placeholder(count).to(device)
     drop = torch.zeros(count, dtype=torch.bool, device=device)
     return conditioner(conditioner.parse(conditioner.examples(count)), drop)
+
+
+def _kept_values(experiment: Experiment) -> int:
+    """How many numbers last from step to step: weights, Adam's moments and G's average."""
+    total = parameter_count(experiment.models[GENERATOR])
+    for player, model in experiment.models.items():
+        moments = 2 if experiment.optimizers[player].betas[0] > 0 else 1
+        total += (1 + moments) * parameter_count(model)
+    return total
 
 
 def _gathered_at_once(model: nn.Module) -> int:

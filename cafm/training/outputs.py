@@ -1,6 +1,7 @@
 """What a run makes of its averaged generator: model files, scores and previews. All ranks take part."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,11 +12,12 @@ from cafm.contracts.training import DISCRIMINATOR
 from cafm.evaluation import Scores
 from cafm.files import replacing
 from cafm.randomness import seeded
+from cafm.threads import threads_for
 from cafm.training.checkpoints import Progress
 from cafm.training.experiment import Experiment
 from cafm.training.folder import BEST_MODEL_FILE, BEST_SCORES_FILE, SCORES_FILE, preview_path, write_summary
 from cafm.training.logs import Row
-from cafm.training.previews import Previews, load_for_previews
+from cafm.training.previews import Previews, load_decoder
 from cafm.training.trainer import Trainer
 from cafm.weights.files import MODEL_FILE, card_of, write_model
 from cafm.weights.tensors import gathered
@@ -33,7 +35,7 @@ class Outputs:
         if self.evaluation:
             self.evaluation.prepare(self.model)
         if experiment.execution.preview_every:
-            load_for_previews(self.model)
+            load_decoder(self.model.decoder, self.model.shape, self.world.device)
 
     def evaluates_at(self, step: int) -> bool:
         every = self.evaluation and self.evaluation.every
@@ -42,7 +44,8 @@ class Outputs:
     def evaluate(self, step: int) -> Row:
         """Score the model, and keep it as `best.safetensors` if none has been better."""
         assert self.evaluation
-        scores = self.evaluation.score(self.model)
+        with threads_for(math.inf):  # an extractor may be far larger than G
+            scores = self.evaluation.score(self.model)
         self.scores = {step: scores}
         record = self.folder / BEST_SCORES_FILE
         best = self.world.on_first(lambda: Scores.load(record) if step and record.exists() else None)
@@ -58,7 +61,7 @@ class Outputs:
     def preview(self, step: int) -> Image.Image:
         self.trainer.activate(None)
         judge = self.trainer.players.get(DISCRIMINATOR)
-        with seeded(self.world.device, self.run.seed, "preview"):
+        with seeded(self.world.device, self.run.seed, "preview"), threads_for(math.inf):
             picture = self.previews.draw(step, judge.model if judge else None)
         self.world.on_first(partial(self._save_preview, step, picture))
         return picture

@@ -12,7 +12,7 @@ from PIL import Image
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.contracts.data import Cursor
+from cafm.contracts.data import Codec, Cursor
 from cafm.errors import UsageError
 from cafm.model import Model
 from cafm.pictures import grid, is_image
@@ -49,11 +49,11 @@ class Previews:
         return self.data.round_trip(_first_samples(self.data, POINTS))
 
 
-def load_for_previews(model: Model) -> None:
-    """Load the decoder now. A node without it must fail before the first step, not hours after it."""
+def load_decoder(decoder: Codec, shape: tuple[int, ...], device: torch.device) -> None:
+    """Load the previews' decoder now. A node without it must fail before the first step, not hours after it."""
     try:
         with torch.no_grad():
-            model.decoder.decode(torch.zeros(1, *model.shape, device=model.device))
+            decoder.decode(torch.zeros(1, *shape, device=device))
     except UsageError as error:
         raise UsageError(
             f"{error.message}\nThe run's previews need this decoder. Download it beforehand, choose another "

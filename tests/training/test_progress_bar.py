@@ -1,0 +1,26 @@
+from itertools import accumulate
+
+import pytest
+
+from cafm.training.progress_bar import Pace
+
+
+def paces(durations):
+    pace = Pace(0)
+    return [pace.advance(now) for now in accumulate(durations)]
+
+
+def test_the_pace_recovers_within_seconds_of_compiling():
+    assert paces([120] + [0.25] * 8)[-1] == 0.25
+
+
+def test_a_stall_does_not_show_at_all():
+    assert set(paces([0.25] * 40 + [600] + [0.25] * 40)) == {0.25}
+
+
+def test_batches_that_arrive_in_bursts_count_at_their_mean():
+    assert paces([0.47, 0.01, 0.01, 0.01] * 40)[-1] == pytest.approx(0.125, rel=0.2)
+
+
+def test_a_lasting_change_shows():
+    assert paces([0.25] * 100 + [1] * 10)[-1] == 1
