@@ -7,7 +7,7 @@ and if another program holds its core, every meeting waits for the scheduler.
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 import torch
@@ -16,7 +16,7 @@ from torch import nn
 WORK_PER_THREAD = 1e9  # multiply-adds in one forward pass
 PIXELS_PER_POSITION = 16
 
-_available: ContextVar[int | None] = ContextVar("available", default=None)  # before the outermost limit
+_available: ContextVar[int | None] = ContextVar("available", default=None)
 
 
 def forward_work(network: nn.Module, shape: tuple[int, ...], batch: int) -> float:
@@ -26,17 +26,19 @@ def forward_work(network: nn.Module, shape: tuple[int, ...], batch: int) -> floa
 
 
 def available_threads() -> int:
-    """Torch's number of threads, apart from any limit that `threads_for` has set."""
+    """The most threads that this process may use, whatever `threads_for` has set for now."""
     return _available.get() or torch.get_num_threads()
 
 
 def set_by_user() -> bool:
     """Whether the environment or a call of `torch.set_num_threads` has chosen the number of threads."""
+    if _available.get():  # only set where the user has not chosen
+        return False
     if os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"):
         return True
     # Torch's default is the machine's physical cores, as for its other pool, or those that this process may use.
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return available_threads() not in (torch.get_num_interop_threads(), allowed)
+    return torch.get_num_threads() not in (torch.get_num_interop_threads(), allowed)
 
 
 def thread_count(work: float) -> int:
@@ -46,14 +48,24 @@ def thread_count(work: float) -> int:
     return max(1, int(min(work / WORK_PER_THREAD, available_threads())))
 
 
+def threads_for(work: float) -> AbstractContextManager[None]:
+    """Use `thread_count(work)` threads inside the block. With `math.inf`, lift an outer block's limit."""
+    return _using(thread_count(work), available_threads())
+
+
+def sharing_threads(processes: int) -> AbstractContextManager[None]:
+    """Inside the block, keep to this process's part of threads that several processes share."""
+    share = max(1, available_threads() // processes)
+    return _using(share, share)
+
+
 @contextmanager
-def threads_for(work: float) -> Iterator[None]:
-    """Use `thread_count(work)` threads inside the block. With `math.inf`, lift an outer limit."""
-    before, count = torch.get_num_threads(), thread_count(work)
-    if count == before:
+def _using(count: int, available: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if set_by_user() or (count, available) == (before, available_threads()):
         yield
         return
-    token = _available.set(available_threads())
+    token = _available.set(available)
     torch.set_num_threads(count)
     try:
         yield

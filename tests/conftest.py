@@ -1,4 +1,5 @@
 import logging
+import os
 
 import pytest
 import torch
@@ -26,3 +27,16 @@ def library_logging():
     logger = logging.getLogger("cafm")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def four_cores(monkeypatch):
+    """A machine on which the user has left the threads alone."""
+    before = torch.get_num_threads()
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.setattr(torch, "get_num_interop_threads", lambda: 4)
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)

@@ -1,5 +1,4 @@
 import math
-import os
 
 import pytest
 import torch
@@ -9,19 +8,6 @@ from cafm import threads
 from cafm.training.costs import step_work
 from cafm.training.trainer import Trainer
 from tests.helpers import SHORT, experiment_for
-
-
-@pytest.fixture
-def four_cores(monkeypatch):
-    """A machine on which the user has left the threads alone."""
-    before = torch.get_num_threads()
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
-    monkeypatch.setattr(torch, "get_num_interop_threads", lambda: 4)
-    torch.set_num_threads(4)
-    yield
-    torch.set_num_threads(before)
 
 
 def test_threads_grow_with_the_work_and_an_inner_block_can_lift_the_limit(four_cores):

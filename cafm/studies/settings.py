@@ -17,6 +17,7 @@ class Study:
     held_out: real data to score as a row of its own. As {'REFERENCE': 'data'} it is for that reference only.
     curves: the logged names to plot, where runs have them.
     note: printed under the table.
+    workers: how many runs a CPU trains at once; by default as many as its cores hold, up to four.
     """
 
     runs: Sequence[str]
@@ -24,9 +25,11 @@ class Study:
     held_out: str | dict | None = None
     curves: Sequence[str] = ("generator/loss", "discriminator/adversarial", "discriminator/gradient_norm")
     note: str = ""
+    workers: int | None = None
 
     def __post_init__(self) -> None:
         require(self.runs and len({*self.runs}) == len(self.runs), "Study.runs needs names, each only once.")
+        require(self.workers is None or self.workers >= 1, "Study.workers must be at least 1, or None.")
         for name in self.runs:
             require(
                 name.isidentifier() and name not in (GENERATOR, DISCRIMINATOR),

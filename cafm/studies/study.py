@@ -1,27 +1,24 @@
-"""Trains a study's runs in order, then reports on them."""
+"""Trains a study's runs and then reports on them."""
 
-import gc
 import hashlib
-import logging
 from functools import partial
 from pathlib import Path
 
 from cafm.config.config import Config
-from cafm.errors import Diverged, UsageError, require
+from cafm.errors import UsageError, require
 from cafm.evaluation import Scores
 from cafm.files import write_text
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.studies.plan import INIT, Job, Plan
 from cafm.studies.report import REPORT_FILES, Outcome, report
+from cafm.studies.scheduler import Scheduler, process_count
 from cafm.training.checkpoints import saved_checkpoints
 from cafm.training.experiment import Experiment
 from cafm.training.folder import CONFIG_FILE, ELSEWHERE, read_summary, require_same_run, saved_config
-from cafm.training.run import train_run
 from cafm.weights.files import MODEL_FILE
 
 _REMEDY = "Remove the runs that started from it, or choose another study folder with --out."
-logger = logging.getLogger(__name__)
 
 
 def train_study(config: Config, folder: Path, world: World) -> None:
@@ -29,22 +26,22 @@ def train_study(config: Config, folder: Path, world: World) -> None:
     for job in plan.jobs:
         job.starting_from(None).require_complete()
     world.on_first(partial(_require_ours, plan, folder))
-    first = _rehearse(plan, folder, world)
+    experiments = _rehearse(plan, folder, world)
+    first = next(iter(experiments.values()))
     held_out = _score_held_out(plan, first, world)
+    unfinished = [
+        experiment
+        for name, experiment in experiments.items()
+        if not world.on_first(partial(read_summary, folder / name))
+    ]
+    processes = process_count(plan, unfinished, world)
+    del experiments, unfinished  # plain networks hold their weights from the start
+
+    def start(job: Job) -> Config:
+        return job.starting_from(world.on_first(partial(_start_of, job, folder)))
 
     with exclusive(folder, world):
-        failures: dict[str, str] = {}
-        for job in plan.jobs:
-            if job.parent and job.parent.name in failures:
-                failures[job.name] = f"not run: {job.parent.name} diverged"
-                continue
-            init = world.on_first(partial(_start_of, job, folder))
-            try:
-                train_run(job.starting_from(init), folder / job.name, world, strict=False)
-            except Diverged as error:
-                logger.warning(f"{job.name}: {error.message}")
-                failures[job.name] = "diverged"
-            gc.collect()  # FSDP's hooks tie a run's parameters into cycles, which would outlast it
+        failures = Scheduler(plan.jobs, start, folder, world).train_all(processes)
 
         def finish() -> None:
             outcomes = [Outcome.read(job, folder, failures.get(job.name)) for job in plan.jobs]
@@ -62,8 +59,8 @@ def _require_ours(plan: Plan, folder: Path) -> None:
         )
 
 
-def _rehearse(plan: Plan, folder: Path, world: World) -> Experiment:
-    """Build every run and compare it with its folder, before any is changed. Returns the first."""
+def _rehearse(plan: Plan, folder: Path, world: World) -> dict[str, Experiment]:
+    """Build every run and compare it with its folder, before any is changed."""
     experiments: dict[str, Experiment] = {}
     for job, experiment in plan.rehearse():
         experiments[job.name] = experiment
@@ -80,7 +77,7 @@ def _rehearse(plan: Plan, folder: Path, world: World) -> Experiment:
                     f"{folder / job.name} started from it. {_REMEDY}"
                 )
         require_same_run(folder / job.name, saved, current)
-    return next(iter(experiments.values()))
+    return experiments
 
 
 def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | None:
