@@ -18,7 +18,8 @@ def test_check_reports_a_run_and_a_study(capsys):
         main(["check", "--gin=gin/sit_xl2.gin", "--set=SiT.depth=1", "--set=PARALLEL=fsdp", "--ranks=8"]) == 0
     )
     assert re.search(
-        r"(?s)2,352 updates.*about [\d.]+ GiB.*Still to be set: DATA, INIT", capsys.readouterr().out
+        r"(?s)2,352 updates.*about [\d.]+ GiB.*host memory.*disk: up to.*Still to be set: DATA, INIT",
+        capsys.readouterr().out,
     )
     assert main(["check", "--gin=gin/quickstart.gin"]) == 0
     assert re.search(
@@ -62,3 +63,14 @@ def test_what_would_stop_a_run_stops_its_rehearsal(
         monkeypatch.setitem(sys.modules, blocked, None)
     assert main(["check", "--gin=gin/small/fm.gin", *(f"--set={text}" for text in overrides)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_a_missing_decoder_stops_a_run_before_its_first_step(
+    command, tiny_vae, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    settings = ["Data.codec=@VAE()", f"VAE.model={tiny_vae}", f"Sampling.decoder={tmp_path}/absent"]
+    assert main([command, "--gin=gin/small/fm.gin", *(f"--set={text}" for text in settings)]) == 2
+    assert "previews need this decoder" in capsys.readouterr().err
+    assert not list(tmp_path.rglob("metrics.jsonl"))

@@ -16,7 +16,7 @@ from cafm.training.logs import read_metrics
 from cafm.training.start import starting_values
 from cafm.weights.files import card_of, write_model
 from tests.data.helpers import pack
-from tests.helpers import assert_identical, experiment_for, final_state, relative_error
+from tests.helpers import assert_identical, experiment_for, final_state, relative_error, trainer_for
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
 from tests.zimage import PROMPTS, save_pipeline, short_run
 
@@ -233,3 +233,15 @@ def test_the_small_study_learns_to_follow_prompts(tmp_path):
             json.loads((study / run / "scores.json").read_text())["values"]["accuracy"] > 0.4
         )  # chance: 0.1
     assert main(["export", str(study / "cafm"), "--format=diffusers"]) == 2
+
+
+def test_compiled_training_sees_one_caption_length_and_sampling_no_padding(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda graph, **options: graph)
+    trainer = trainer_for(
+        "gin/small/text/fm.gin", "BATCH=2", "MICRO_BATCH=1", "Execution.compile=True", "Data.dropout=0"
+    )
+    fields = trainer.data.conditioner.parse(["one", "a rather longer caption than that"])
+    fields["x"] = torch.zeros(2, 1, 14, 14)
+    masks = [batch.condition["mask"] for batch in trainer.micro_batches(1, fields)]
+    assert [(mask.shape[1], int(mask.sum())) for mask in masks] == [(32, 2), (32, 7)]
+    assert trainer.model.condition("one")["mask"].shape == (1, 2)

@@ -127,3 +127,10 @@ def test_the_kernel_compiles_for_sm_90_and_fits_its_shared_memory(size, tokens, 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_on_a_gpu(shape, method, dtype, tolerance):
     assert worst_error(method, *problem(*shape, dtype, "cuda")) < tolerance
+
+
+def test_a_gpu_takes_few_large_tiles_within_its_budget():
+    q = torch.empty(4, 30, 1536, 128, device="meta")  # a micro-batch of Z-Image
+    assert attention.gpu_tile(q, q) == 512
+    assert attention.gpu_tile(q[:1], q[:1]) == 1536
+    assert attention.gpu_tile(q.repeat(64, 1, 1, 1), q) == attention.TILE

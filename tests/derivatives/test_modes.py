@@ -117,3 +117,17 @@ def test_a_frozen_discriminator_builds_no_second_derivative():
     x, t = torch.randn(2, 4, 8, 8), torch.rand(2)
     assert not reverse_mode(network, x, t, labels([0, 1]), x[None]).logits.requires_grad
     assert reverse_mode(network, x, t, labels([0, 1]), x[None].requires_grad_()).logits.requires_grad
+
+
+def test_ddp_does_not_cut_compiled_blocks(monkeypatch):
+    seen = []
+
+    def compile(graph, **options):
+        return lambda *tensors: seen.append(torch._dynamo.config.optimize_ddp) or graph(*tensors)
+
+    monkeypatch.setattr(torch, "compile", compile)
+    monkeypatch.setattr(runner, "_PROGRAMS", {})
+    network = TinyBuilder("MLP").discriminator()
+    prepare(network, recompute=False, compiled=True)
+    network(torch.zeros(2, 3), torch.zeros(2), labels([0, 1]))
+    assert seen == [False, False] and torch._dynamo.config.optimize_ddp

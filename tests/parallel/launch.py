@@ -1,5 +1,6 @@
 """Starts real processes for the tests. As a script, it is one rank that trains a list of runs."""
 
+import gc
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ import torch
 from cafm.config.config import Config
 from cafm.data import indexed
 from cafm.parallel.world import World
+from cafm.training import checkpoints
 from cafm.training.checkpoints import Checkpoints
 from cafm.training.experiment import assemble
 from cafm.training.trainer import Trainer
@@ -55,9 +58,9 @@ def on_loopback(port, ranks=2):
     return [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
 
 
-def finish(process, status=0):
+def finish(process, status=0, timeout=400):
     try:
-        output, _ = process.communicate(timeout=400)
+        output, _ = process.communicate(timeout=timeout)
     finally:
         process.terminate()
     assert process.returncode == status, output[-4000:]
@@ -68,8 +71,8 @@ def saved_state(folder):
     """The last checkpoint, loaded into a single process whatever wrote it."""
     config = Config.load([folder / "config.gin"])
     state = Trainer(assemble(config, resumed=config), World(CPU), resuming=True).state()
-    checkpoints = Checkpoints(folder, World(CPU), keep=1)
-    checkpoints.load(checkpoints.latest().step, state)
+    saved = Checkpoints(folder, World(CPU), keep=1)
+    saved.load(saved.latest().step, state)
     return state
 
 
@@ -97,20 +100,51 @@ def _arrange_fault(rank, place, step, fault):
         Checkpoints._commit = faulty_commit
 
 
+def _resident(name):
+    return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def _report_memory():
     """Print the most that each step holds beyond the state."""
     original = Trainer.step
 
-    def resident(name):
-        return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
     def step(self, number, batches):
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before, result = resident("VmRSS"), original(self, number, batches)
-        print("extra bytes", resident("VmHWM") - before, flush=True)
+        before, result = _resident("VmRSS"), original(self, number, batches)
+        print("extra bytes", _resident("VmHWM") - before, flush=True)
         return result
 
     Trainer.step = step
+
+
+def _report_saving():
+    """Print the most that a save holds beyond what training does, and the size of the whole state."""
+    original = Checkpoints.save
+
+    def save(self, progress, state, *rest):
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident("VmRSS")
+        original(self, progress, state, *rest)
+        self.wait()
+        os.write(1, f"\nsaving took {_resident('VmHWM') - before}\n".encode())
+
+    checkpoints.FILE_BYTES = 4 << 20
+    Checkpoints.save = save
+
+
+def _report_leftovers():
+    """Print how many parameters of earlier runs are alive when a run begins, and the mesh's timeouts."""
+    original, earlier = Trainer.__init__, []
+
+    def build(self, *arguments, **options):
+        os.write(1, f"\nleft over: {sum(found() is not None for found in earlier)}\n".encode())
+        original(self, *arguments, **options)
+        earlier.extend(weakref.ref(p) for player in self.players.values() for p in player.model.parameters())
+        for group in self.layout._mesh.get_all_groups():
+            os.write(1, f"\ntimeout: {group._get_backend(CPU).options._timeout.total_seconds():g}\n".encode())
+
+    gc.disable()  # a large run's parameters are too old for a collection to happen by chance
+    Trainer.__init__ = build
 
 
 def _report_samples():
@@ -131,17 +165,21 @@ if __name__ == "__main__":
         _arrange_fault(*fault.split())
     if os.environ.get("REPORT_MEMORY") == os.environ.get("RANK", "0"):
         _report_memory()
+    if os.environ.get("REPORT_SAVING"):
+        _report_saving()
+    if os.environ.get("REPORT_LEFTOVERS"):
+        _report_leftovers()
     if os.environ.get("REPORT_SAMPLES"):
         _report_samples()
     runs = json.loads(sys.argv[1])
-    shared = len(runs) > 1 and "RANK" in os.environ
+    shared = (len(runs) > 1 or "RESUME" in os.environ) and "RANK" in os.environ
     if shared:
         torch.distributed.init_process_group("gloo")  # once, since joining again would race for the port
     for file, overrides, folder in runs:
-        if status := main(
-            ["train", f"--gin={file}", f"--out={folder}", *(f"--set={text}" for text in overrides)]
-        ):
-            sys.exit(status)
+        command = ["train", f"--gin={file}", f"--out={folder}", *(f"--set={text}" for text in overrides)]
+        while status := main(command):
+            if not (os.environ.get("RESUME") and status > 128):
+                sys.exit(status)
         if os.environ.get("REPORT_GROUPS"):
             threads = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
             os.write(1, f"\nopen groups: {threads.count('pt_gloo_runloop') // 2}\n".encode())  # two each

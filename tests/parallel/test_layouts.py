@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import cafm
 from cafm.training.costs import can_compile, parameter_count
 from cafm.training.logs import read_metrics
+from cafm.training.memory import estimate_storage
 from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, experiment_for, randomized
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
 
@@ -120,7 +121,8 @@ def test_no_rank_holds_a_whole_discriminator_or_its_gradient(tmp_path):
 @pytest.mark.slow
 def test_hybrid_sharding_on_four_ranks(run):
     hybrid = run("reverse", "PARALLEL=fsdp", "Execution.shard_ranks=2")
-    finish(start([hybrid], on_loopback(free_port(), ranks=4)))
+    output = finish(start([hybrid], on_loopback(free_port(), ranks=4), REPORT_LEFTOVERS="1"))
+    assert re.findall(r"timeout: (\d+)", output) == ["120"] * 8  # CAFM_TIMEOUT, in both groups of each rank
     assert_close(hybrid[2], cafm.train(*run("reverse", "MICRO_BATCH=2")))
 
 
@@ -163,3 +165,27 @@ def test_resuming_under_other_layouts_and_sharded_outputs(run):
     ).read_bytes()
     losses = [read_metrics(half[2] / "metrics.jsonl")[-1]["discriminator/loss"] for half in halves]
     assert losses[0] == pytest.approx(losses[1], rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_each_ddp_rank_stages_only_its_share_of_a_checkpoint(tmp_path):
+    overrides = [*SHORT_CAFM, "STEPS=5", "MLP.depth=32", "MLP.width=256"]
+    environment = {"REPORT_SAVING": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+    output = finish(start([(CAFM, overrides, tmp_path)], on_loopback(free_port()), **environment))
+    whole = sum(file.stat().st_size for file in tmp_path.glob("checkpoints/*/*.safetensors"))
+    taken = [int(size) / whole for size in re.findall(r"saving took (\d+)", output)]
+    assert len(taken) == 2 and max(taken) < 0.65
+    storage = estimate_storage(experiment_for(CAFM, *overrides), ranks=2)
+    assert storage.checkpoint == pytest.approx(whole, rel=0.01)
+    assert storage.disk == pytest.approx(
+        3 * whole + (tmp_path / "model.safetensors").stat().st_size, rel=0.01
+    )
+
+
+@pytest.mark.slow
+def test_a_sharded_study_frees_each_run_before_the_next(tmp_path):
+    overrides = [*SHORT_CAFM, "PARALLEL=fsdp", "REFERENCE=None"]
+    study = ("gin/ablations/fm_control.gin", overrides, tmp_path)
+    output = finish(start([study], on_loopback(free_port()), REPORT_LEFTOVERS="1"))
+    assert re.findall(r"left over: (\d+)", output) == ["0"] * 6
