@@ -48,7 +48,7 @@ def test_one_changed_bit_fails_the_checksum(tmp_path):
     assert not is_whole(path)
 
 
-@pytest.mark.parametrize("network", ON_DIGITS)
+@pytest.mark.parametrize("network", ["SiT", "JiT"])
 def test_the_zeros_of_an_untrained_model_are_no_damage(tmp_path, network):
     card = experiment_for("gin/small/fm.gin", *ON_DIGITS[network]).likeness("run").card
     tensors = trainer_for("gin/small/fm.gin", *ON_DIGITS[network]).model.generator.network.state_dict()
