@@ -25,11 +25,12 @@ _ACCESS_LIST = "system.posix_acl_access"
 
 
 @contextmanager
-def replacing(path: Path, source: Path | None = None) -> Iterator[Path]:
+def replacing(path: Path, source: Path | None = None, private: bool = False) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` once the block has succeeded.
 
     A file that is replaced keeps its permissions, and a symbolic link keeps pointing at the new content.
     `source` is a file that the content comes from: whoever may not read that may not read the result.
+    A new file that is `private` is for its owner alone.
     """
     target = _destination(path)
     with scratch_folder(target) as scratch:
@@ -38,12 +39,17 @@ def replacing(path: Path, source: Path | None = None) -> Iterator[Path]:
         usual = partial.stat().st_mode  # a library may put a file of another mode in its place
         yield partial
         flush_to_disk(partial)
-        _set_mode(partial, usual)
-        if target.is_file():
-            keep_permissions(target, partial)
-        if source:
-            _restrict(partial, source)
-        partial.replace(target)
+        _set_mode(partial, 0o600 if private else usual)
+        move_over(partial, target, source)
+
+
+def move_over(new: Path, path: Path, source: Path | None = None) -> None:
+    """Rename a file, with no wider permissions than those of the file that it replaces, or of `source`."""
+    if path.is_file():
+        _keep_permissions(path, new)
+    if source:
+        _restrict(new, source)
+    new.replace(path)
 
 
 @contextmanager
@@ -57,7 +63,7 @@ def scratch_folder(target: Path) -> Iterator[Path]:
             _try_lock(lock)
             yield scratch
     except OSError as error:
-        if error.filename and prefix not in str(error.filename):
+        if error.filename and prefix not in str(error.filename2 or error.filename):
             raise
         # NumPy reports a full disk without an error number.
         raise OSError(error.errno or errno.EIO, error.strerror or str(error), str(target)) from error
@@ -78,30 +84,16 @@ def remove_partial_files(folder: Path, recursive: bool = True) -> None:
         folders[:] = [name for name in folders if recursive and not _PARTIAL.fullmatch(name)]
 
 
-def keep_permissions(old: Path, new: Path) -> None:
-    """Give `new` the owner, group, access list and mode of `old`, or less access where that is not allowed."""
-    wanted, found = old.stat(), new.stat()
-    mode = wanted.st_mode
-    if found.st_gid != wanted.st_gid:
-        try:
-            os.chown(new, -1, wanted.st_gid)
-        except OSError:
-            mode &= ~stat.S_IRWXG
-    if sys.platform == "linux":
-        with suppress(OSError):  # one that the folder handed down
-            os.removexattr(new, _ACCESS_LIST)
-        with suppress(OSError):
-            os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
-    _set_mode(new, mode)
-    if found.st_uid != wanted.st_uid:
-        with suppress(OSError):
-            os.chown(new, wanted.st_uid, -1)
-
-
 def copy_file(source: Path, path: Path) -> None:
     """Copy a file whole or not at all. The copy of a private file is private."""
     with replacing(path, source) as partial:
         shutil.copyfile(source, partial)
+
+
+def require_not_url(location: str | Path) -> None:
+    """Refuse a URL where a file is needed, without repeating a password or a signature."""
+    if found := re.match(r"(https?):/+(?:[^/?]*@)?([^?]*)", str(location), re.IGNORECASE):
+        raise UsageError(f"{found[1]}://{found[2]} is a URL. Download it, and give its path.")
 
 
 def read_text(path: Path) -> str:
@@ -122,16 +114,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("CAFM_CACHE") or home).expanduser()
 
 
+def stamp(paths: Iterable[Path]) -> str:
+    """A short text that changes when any of the files is moved or written to. It does not read them."""
+    running = hashlib.sha256()
+    for path in paths:
+        status = path.stat()
+        running.update(
+            repr((path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+        )
+    return running.hexdigest()[:32]
+
+
 class CachedDigest:
     """A SHA-256 digest of some files, kept in the cache for as long as their sizes and dates stay the same."""
 
     def __init__(self, purpose: str, paths: Iterable[Path]) -> None:
-        key = hashlib.sha256(purpose.encode())
-        for path in paths:
-            status = path.stat()
-            facts = (path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            key.update(repr(facts).encode())
-        self.path = cache_folder() / "digests" / f"{key.hexdigest()[:32]}.txt"
+        self.path = cache_folder() / "digests" / f"{purpose}-{stamp(paths)}.txt"
 
     def read(self) -> str | None:
         """None if it is not there, or damaged."""
@@ -142,6 +140,7 @@ class CachedDigest:
 
     def write(self, digest: str) -> str:
         with suppress(OSError):
+            remove_partial_files(self.path.parent)
             write_text(self.path, digest)
         return digest
 
@@ -158,6 +157,26 @@ def _destination(path: Path) -> Path:
         return path
     writable = not path.exists() or (path.is_file() and path.stat().st_mode & stat.S_IWUSR)
     return Path(os.path.realpath(path)) if writable else path
+
+
+def _keep_permissions(old: Path, new: Path) -> None:
+    """Give `new` the owner, group, access list and mode of `old`, or less access where that is not allowed."""
+    wanted, found = old.stat(), new.stat()
+    mode = wanted.st_mode
+    if found.st_gid != wanted.st_gid:
+        try:
+            os.chown(new, -1, wanted.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG
+    if sys.platform == "linux":
+        with suppress(OSError):  # one that the folder handed down
+            os.removexattr(new, _ACCESS_LIST)
+        with suppress(OSError):
+            os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+    _set_mode(new, mode)
+    if found.st_uid != wanted.st_uid:
+        with suppress(OSError):
+            os.chown(new, wanted.st_uid, -1)
 
 
 def _restrict(path: Path, source: Path) -> None:

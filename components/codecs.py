@@ -2,19 +2,23 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import cafm
 from cafm.errors import UsageError, import_extra, require
+from cafm.files import require_not_url
+from cafm.weights.integrity import checksum
 
 SD_VAES = ("stabilityai/sd-vae-ft-mse", "stabilityai/sd-vae-ft-ema")
+SD_SCALE = 0.18215  # also diffusers' default, where a config.json gives none
 GEOMETRY = {**dict.fromkeys(SD_VAES, (4, 8)), "Tongyi-MAI/Z-Image": (16, 8)}  # known without a download
 PIXELS_AT_ONCE = {"cpu": 256 * 256, "cuda": 32 * 256 * 256}  # bounds the VAE's activations
 
@@ -41,23 +45,58 @@ class Pixels:
 
 
 @cafm.register("codec")
-@dataclass
 class VAE:
-    """The latents of a diffusers AutoencoderKL: (posterior sample − shift) × scale. The defaults are SiT's.
+    """The latents of a diffusers AutoencoderKL: (posterior sample − shift) × scale. The default is SiT's.
 
-    `model` is a folder or a name on the Hugging Face Hub. Its weights load on first use.
+    `model` is a folder or a name on the Hugging Face Hub. Its weights load on first use. `scale` and `shift`
+    are numbers, or lists with one for each channel. By default they are those of the VAE's `config.json`.
     """
 
-    model: str = SD_VAES[0]
-    subfolder: str | None = None
-    scale: float = 0.18215
-    shift: float = 0.0
-    flip: bool = True
-
     inherited = ("model", "subfolder", "scale", "shift")
+    inferred = ("scale", "shift")
 
-    def __post_init__(self) -> None:
-        require(self.scale > 0, f"VAE.scale must be positive, not {self.scale}.")
+    def __init__(
+        self,
+        model: str = SD_VAES[0],
+        subfolder: str | None = None,
+        scale: float | Sequence[float] | None = None,
+        shift: float | Sequence[float] | None = None,
+        flip: bool = True,
+    ) -> None:
+        require_not_url(model)
+        require(scale is None or np.all(np.greater(scale, 0)), f"VAE.scale must be positive, not {scale}.")
+        self.model, self.subfolder, self.flip = model, subfolder, flip
+        self._given = {
+            name: value for name, value in (("scale", scale), ("shift", shift)) if value is not None
+        }
+
+    def __eq__(self, other: object) -> bool:
+        names = ("model", "subfolder", "flip", "_given")
+        return isinstance(other, VAE) and all(getattr(self, name) == getattr(other, name) for name in names)
+
+    @property
+    def scale(self) -> float | Sequence[float]:
+        return self._given["scale"] if "scale" in self._given else self._own["scale"]
+
+    @property
+    def shift(self) -> float | Sequence[float]:
+        return self._given["shift"] if "shift" in self._given else self._own["shift"]
+
+    def adopt(self, signature: Mapping[str, Any]) -> None:
+        """Take the scale and shift that shards of this VAE were packed with, unless they are set."""
+        if signature["model"] == self._identity:
+            self._given = {name: signature[name] for name in self.inferred} | self._given
+
+    def for_decoder(self) -> dict[str, Any]:
+        """The scale and shift to give another VAE that decodes for this one: None, where it should use its own."""
+        try:
+            own = self._own
+        except UsageError:  # this VAE's folder may be gone, and the decoder be its copy
+            own = {}
+        return {
+            name: None if (given := self._given.get(name)) == own.get(name) else given
+            for name in self.inferred
+        }
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
         channels, stride = self._geometry
@@ -88,19 +127,53 @@ class VAE:
 
     def decode(self, x: Tensor) -> Tensor:
         pixels = x[0, 0].numel() * self._geometry[1] ** 2
-        return self._apply(lambda z: self._network.decode(z).sample, x / self.scale + self.shift, pixels)
+        latents = x / self._by_channel(self.scale, x) + self._by_channel(self.shift, x)
+        return self._apply(lambda z: self._network.decode(z).sample, latents, pixels)
 
     def signature(self) -> dict[str, Any]:
+        return {"model": self._identity, "scale": self.scale, "shift": self.shift}
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the weights as loaded, so that it is the same for a name on the Hub and for a copy."""
+        return checksum(self._network.state_dict())
+
+    @cached_property
+    def _identity(self) -> str:
         """A folder is known by its weights, so that it may move but not change."""
         folder = self._folder / (self.subfolder or "")
-        model = "/".join(filter(None, [self.model, self.subfolder]))
-        if folder.is_dir():
-            digest = hashlib.sha256()
-            for path in sorted(folder.glob("*.safetensors")):
-                with path.open("rb") as file:
-                    hashlib.file_digest(file, lambda: digest)
-            model = f"sha256:{digest.hexdigest()[:16]}"
-        return {"model": model, "scale": self.scale, "shift": self.shift}
+        if not folder.is_dir():
+            return "/".join(filter(None, [self.model, self.subfolder]))
+        digest = hashlib.sha256()
+        for path in sorted(folder.glob("*.safetensors")):
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        return f"sha256:{digest.hexdigest()[:16]}"
+
+    @cached_property
+    def _own(self) -> dict[str, Any]:
+        """The scale and shift of `config.json`, where diffusers has (sample − mean) / deviation × factor."""
+        config = {} if self.model in SD_VAES else self._config
+        factor, shift = config.get("scaling_factor") or SD_SCALE, config.get("shift_factor") or 0.0
+        mean, deviation = config.get("latents_mean"), config.get("latents_std")
+        require(
+            not (mean and shift),
+            f"The VAE {self.model} has both shift_factor and latents_mean, and pipelines use only one. "
+            "Set VAE.scale and VAE.shift.",
+        )
+        return {
+            "scale": [factor / each for each in deviation] if deviation else factor,
+            "shift": mean or shift,
+        }
+
+    def _by_channel(self, values: float | Sequence[float], latents: Tensor) -> Tensor | float:
+        if not isinstance(values, Sequence):
+            return values
+        require(
+            len(values) == latents.shape[1],
+            f"VAE.scale and VAE.shift need one number, or one for each of {latents.shape[1]} channels.",
+        )
+        return latents.new_tensor(values)[:, None, None]
 
     def _posterior(self, x: Tensor) -> Tensor:
         def moments(images: Tensor) -> Tensor:
@@ -111,7 +184,8 @@ class VAE:
 
     def _draw(self, posterior: Tensor) -> Tensor:
         mean, deviation = posterior.float().unbind(1)
-        return (mean + deviation * torch.randn(mean.shape, device=mean.device) - self.shift) * self.scale
+        sample = mean + deviation * torch.randn(mean.shape, device=mean.device)
+        return (sample - self._by_channel(self.shift, sample)) * self._by_channel(self.scale, sample)
 
     def _apply(self, function: Callable[[Tensor], Tensor], x: Tensor, pixels_each: int) -> Tensor:
         if self._network.device != x.device:
@@ -129,8 +203,11 @@ class VAE:
         """The latent channels and the stride."""
         if self.model in GEOMETRY:
             return GEOMETRY[self.model]
-        config = self._fetch("load_config")
-        return config.get("latent_channels", 4), 2 ** (len(config["block_out_channels"]) - 1)
+        return self._config.get("latent_channels", 4), 2 ** (len(self._config["block_out_channels"]) - 1)
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return self._fetch("load_config")
 
     @cached_property
     def _network(self) -> Any:

@@ -28,6 +28,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
         help="what a checkpoint's shapes cannot tell, e.g. heads=2 or context_start=1",
     )
     group.add_argument(
+        "--interpolant", metavar="NAME", help="the path of a bare state dict: Linear, GVP or VP"
+    )
+    group.add_argument(
         "--pipeline", metavar="MODEL", help="where a Z-Image run's VAE and text encoder now are"
     )
     group.add_argument("--device", help="by default a GPU if there is one")
@@ -100,10 +103,14 @@ def load_model(path: str, options: argparse.Namespace, device: "torch.device | s
     from cafm.registry import make, spec_of
 
     pairs = (setting.partition("=") for setting in options.network)
-    model = cafm.load(path, device, options.pipeline, **{name: _literal(value) for name, _, value in pairs})
+    interpolant = component("interpolant", options.interpolant) if options.interpolant else None
+    model = cafm.load(
+        path, device, options.pipeline, interpolant, **{name: _literal(value) for name, _, value in pairs}
+    )
     discrete = getattr(model.sampling.sampler, "discrete", False)
     if options.protocol:
-        model.sampling = make("Sampling", protocol=options.protocol)
+        trained = model.sampling.noise_scale_for(model.shape)  # it belongs to the weights, not to a protocol
+        model.sampling = make("Sampling", protocol=options.protocol, noise_scale=trained)
     changes = {name: value for name in CHOICES if (value := getattr(options, name)) is not None}
     stepping = {name: value for name in ("steps", "shift") if (value := getattr(options, name)) is not None}
     if options.sampler or stepping:

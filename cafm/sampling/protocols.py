@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from cafm.contracts.data import Codec, Condition, Conditioner
 from cafm.contracts.sampling import Sampler
 from cafm.errors import require
+from cafm.files import stamp
 from cafm.randomness import derive_seed
 from cafm.registry import make, rebuild, settings, spec_of
 
@@ -111,7 +113,15 @@ class Sampling:
         own = getattr(codec, "model", None)
         wanted = self.decoder or dict(_PROTOCOLS[self.protocol].decoders).get(own or "", own)
         require(own or not wanted, f"This model has no autoencoder, so it cannot use the decoder {wanted}.")
-        return codec if wanted == own else _with_decoder(json.dumps(spec_of(codec).to_json()), wanted)
+        if not wanted or wanted == own:
+            return codec
+        decoders = vars(codec).setdefault("_decoders", {})
+        if wanted not in decoders:
+            spec = spec_of(codec).to_json()
+            spec["arguments"] |= codec.for_decoder() if hasattr(codec, "for_decoder") else {}
+            files = stamp(sorted(Path(wanted).expanduser().glob("*.*")))
+            decoders[wanted] = _with_decoder(json.dumps(spec), wanted, files)
+        return decoders[wanted]
 
     def conditions(self, conditioner: Conditioner, count: int, seed: int) -> list[Condition]:
         """What each of `count` samples shows, when the user has not said."""
@@ -126,8 +136,9 @@ class Sampling:
         return to_bytes(images, self.rounding)
 
 
-@lru_cache(1)  # previews and sweeps would otherwise load its weights again and again
-def _with_decoder(codec: str, decoder: str) -> Codec:
+@lru_cache(1)
+def _with_decoder(codec: str, decoder: str, files: str) -> Codec:
+    """The models of a sweep share one decoder, for as long as the stamp of its `files` stays the same."""
     return rebuild(json.loads(codec), model=decoder, subfolder=None)
 
 

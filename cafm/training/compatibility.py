@@ -3,14 +3,17 @@
 from typing import TYPE_CHECKING, Any
 
 from cafm.config.config import Config
+from cafm.config.syntax import Binding, Key
 from cafm.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.data.locate import BUILT_IN
 from cafm.errors import require
 from cafm.network import StagedNetwork
-from cafm.registry import find, rebuild, spec_of
+from cafm.registry import components, find, rebuild, spec_of
 from cafm.training.folder import read_config
 from cafm.training.settings import Data, Run
 from cafm.weights.files import Stored
+from cafm.weights.load import trained_interpolant
+from cafm.weights.probe import check_behaviour
 from cafm.weights.tensors import CPU
 
 if TYPE_CHECKING:
@@ -111,23 +114,45 @@ def check_start(start: Stored, description: dict[str, Any], network: str, run: R
         f"{start.path} is a model of samples shaped {shape}, but DATA and the codec give {data.shape}. "
         "Set DATA, Shards.size or Data.codec to match, or start from other weights.",
     )
+    trained = (
+        rebuild(start.card["sampling"]).noise_scale_for(shape) if start.card else start.training.noise_scale
+    )
+    require(
+        trained in (None, run.sampling.noise_scale_for(shape)),
+        f"{start.path} was trained with Sampling.noise_scale = {trained}. Set that.",
+    )
     if start.card:
-        trained, asked = (s.noise_scale_for(shape) for s in (rebuild(start.card["sampling"]), run.sampling))
-        require(
-            trained == asked, f"{start.path} was trained with Sampling.noise_scale = {trained}. Set that."
-        )
         codec = start.card["codec"]["component"]
         require(
             codec == spec_of(data.codec).name,
             f"{start.path} lives in the space of Data.codec = @{codec}(). Set that.",
         )
     ours = spec_of(run.interpolant).to_json()
-    theirs = start.card["interpolant"] if start.card else ours  # a public checkpoint does not say
+    theirs = trained_interpolant(start) or ours
     require(
         (theirs["component"], theirs["arguments"]) == (ours["component"], ours["arguments"]),
         f"{start.path} was trained on the interpolant {theirs['component']} {theirs['arguments'] or ''}, "
-        f"but this run's is {ours['component']} {ours['arguments'] or ''}. Set Run.interpolant to match.",
+        f"but this run's is {ours['component']} {ours['arguments'] or ''}. "
+        f"Add --set 'Run.interpolant=@{theirs['component']}()'{', with those values' if theirs['arguments'] else ''}.",
     )
+    check_behaviour(start, ours["component"], "Name its path as Run.interpolant.")
+
+
+def keep_inferred(config: Config, saved: Config) -> None:
+    """Give a run that continues the values that its components inferred at its start, unless they are set."""
+    for key, binding in saved.bindings.items():
+        component, own = components().get(key.name), config.bindings.get(key)
+        inferred = component and key.parameter in getattr(component.cls, "inferred", ())
+        if inferred and (own is None or config.resolve(own) is None):
+            config.update([Binding(key, saved.resolve(binding), binding.origin, included=True)])
+
+
+def record_inferred(config: Config, component: Any) -> None:
+    """While `config` is applied: bind what a component has inferred, so that `config.gin` holds it."""
+    spec = spec_of(component)
+    for name in getattr(component, "inferred", ()):
+        if spec.arguments[name] is None:
+            config.add(Key("", spec.name, name), getattr(component, name), spec.name)
 
 
 def _name(component: Any) -> str:

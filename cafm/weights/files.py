@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from cafm.config.syntax import as_lists
 from cafm.errors import UsageError, require
-from cafm.files import CachedDigest, replacing
+from cafm.files import CachedDigest, replacing, require_not_url
 from cafm.model import Model
 from cafm.registry import components, make, spec_of
 from cafm.weights import pipelines, public
 from cafm.weights.integrity import checksum, zeroed_tensor
+from cafm.weights.trainers import Training, interpret
 
 FORMAT = 1
 MODEL_FILE = "model.safetensors"
@@ -54,6 +55,7 @@ class Stored:
     card: Card | None = None  # cafm's own files have one, and a pipeline's configuration gives one
     files: tuple[Path, ...] = ()  # that hold the tensors
     checksum: str | None = None  # of the tensors, where the file has one
+    training: Training = field(default_factory=Training)  # what a file without a card says
 
 
 def card_of(model: Model) -> Card:
@@ -62,8 +64,15 @@ def card_of(model: Model) -> Card:
     return {
         "format": FORMAT,
         "shape": model.shape,
-        **{n: spec_of(part).to_json() for n, part in parts.items()},
+        **{name: _described(part) for name, part in parts.items()},
     }
+
+
+def _described(part: Any) -> dict[str, Any]:
+    """With the arguments that it has found out itself, such as a VAE's own scale."""
+    spec = spec_of(part).to_json()
+    spec["arguments"] |= {name: getattr(part, name) for name in getattr(part, "inferred", ())}
+    return spec
 
 
 def write_model(path: Path, tensors: Mapping[str, Tensor], card: Card) -> None:
@@ -82,6 +91,7 @@ def write_tensors(
 
 def read_weights(location: str | Path) -> Stored:
     """From a run's folder, a model file, a public checkpoint, or a Z-Image folder or Hub name."""
+    require_not_url(location)
     path = Path(location).expanduser()
     if pipelines.is_pipeline(location):
         described = {"format": FORMAT, **pipelines.describe(location)}
@@ -94,13 +104,13 @@ def read_weights(location: str | Path) -> Stored:
         hint = f"Choose one of its runs: {runs}." if runs else "Give a run's folder or a checkpoint file."
         require((path / MODEL_FILE).exists(), f"{path} holds no {MODEL_FILE}. {hint}")
         path /= MODEL_FILE
-    tensors, header = (
-        _read_safetensors(path) if path.suffix == ".safetensors" else (public.read_torch_file(path), None)
+    if path.suffix != ".safetensors":
+        file = public.read_torch_file(path)
+        return _public(path, file.tensors, file.arguments, [path.name, file.saved_as])
+    tensors, header = _read_safetensors(path)
+    return (
+        _public(path, tensors, {}, [path.name]) if header is None else _checked_model(path, tensors, header)
     )
-    if header is not None:
-        return _checked_model(path, tensors, header)
-    tensors = public.unwrapped(tensors)
-    return _unless_zeroed(Stored(path, tensors, public.recognize(path, tensors), files=(path,)))
 
 
 def is_whole(path: Path) -> bool:
@@ -117,11 +127,15 @@ def is_whole(path: Path) -> bool:
 def digest_of(stored: Stored) -> str:
     """Identify weights by their content and by the settings that decide what they compute, not by their path."""
     parts = stored.card or {"network": stored.network}
-    settings = {part: _essence(parts[part], INCIDENTAL[part]) for part in INCIDENTAL if parts.get(part)}
+    settings: dict[str, Any] = {
+        part: _essence(parts[part], INCIDENTAL[part]) for part in INCIDENTAL if parts.get(part)
+    }
     if stored.card:
         sampling = stored.card["sampling"]["arguments"]
         noise = make("Sampling", **{name: sampling.get(name) for name in ("protocol", "noise_scale")})
         settings["noise_scale"] = noise.noise_scale_for(stored.card["shape"])
+    else:
+        settings["training"] = vars(stored.training)
     # Reading every number as a float makes 1 and 1.0 the same setting.
     text = json.dumps(json.loads(json.dumps(settings), parse_int=float), sort_keys=True)
     return hashlib.sha256(f"{_checksum_of(stored)} {text}".encode()).hexdigest()
@@ -154,6 +168,14 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], str | None]:
             return {name: file.get_tensor(name) for name in file.keys()}, (file.metadata() or {}).get("cafm")  # noqa: SIM118
     except SafetensorError as error:
         raise DamagedFile(path, error) from None
+
+
+def _public(path: Path, tensors: dict[str, Tensor], arguments: dict[str, Any], names: list[str]) -> Stored:
+    tensors = public.unwrapped(tensors)
+    stored = _unless_zeroed(Stored(path, tensors, public.recognize(path, tensors), files=(path,)))
+    if stored.network is None:
+        return stored
+    return replace(stored, training=interpret(path, names, arguments, tensors, stored.network))
 
 
 def _checked_model(path: Path, tensors: dict[str, Tensor], header: str) -> Stored:

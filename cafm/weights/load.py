@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
+from cafm.contracts.flow import Interpolant
 from cafm.errors import UsageError, require
 from cafm.generator import Generator
 from cafm.imagenet import imagenet_synsets
 from cafm.model import Model
-from cafm.registry import find_stored, make, rebuild
+from cafm.registry import find_stored, make, rebuild, spec_of, written
 from cafm.sampling import named_protocol
 from cafm.weights.files import PARTS, Stored, read_weights, relocated
+from cafm.weights.probe import check_behaviour
 from cafm.weights.tensors import allocate, assign, construct, require_match, tensors_of
 
 
@@ -20,12 +22,14 @@ def load(
     path: str | Path,
     device: torch.device | str = "cpu",
     pipeline: str | Path | None = None,
+    interpolant: Interpolant | None = None,
     **network_arguments: Any,
 ) -> Model:
     """A model from a run's folder, a model file, a public SiT or JiT checkpoint, or a Z-Image folder or Hub name.
 
     `network_arguments` give what a public checkpoint's shapes cannot tell for a size of one's own:
     `heads` for SiT, `context_start` for JiT. `pipeline` says where a Z-Image run's VAE and text encoder now are.
+    `interpolant` is the path of a bare state dict, if that is not the linear one.
     """
     stored = relocated(read_weights(path), pipeline)
     description = generator_description(stored)
@@ -39,19 +43,40 @@ def load(
         hint = f" Add --network {asked[1]}=N, or in Python {asked[1]}=N to cafm.load." if asked else ""
         raise UsageError(f"{stored.path}: {error.message}{hint}") from None
     require_match(stored.path, stored.tensors, tensors_of(network), f"a {component.name}")
+    interpolant = _interpolant(stored, interpolant)
+    remedy = 'Name its path as --interpolant NAME, or in Python as interpolant=cafm.make("NAME").'
+    check_behaviour(stored, type(interpolant).__name__, remedy, **network_arguments)
     allocate(network, torch.device(device))
     for name, tensor in tensors_of(network).items():
         assign(tensor, stored.tensors[name])
     network.eval().requires_grad_(False)
 
+    generator = Generator(network, interpolant)
     if card := stored.card:
-        generator = Generator(network, rebuild(card["interpolant"]))
         return Model(generator, tuple(card["shape"]), *(rebuild(card[part]) for part in PARTS))
     shape, classes = (description["arguments"][name] for name in ("shape", "classes"))
     codec = make("VAE" if shape[0] == 4 else "Pixels")  # four channels are Stable Diffusion's latents
     sampling = named_protocol(component.name.lower(), shape)
+    sampling = sampling.replace(noise_scale=stored.training.noise_scale or sampling.noise_scale)
     labels = make("Labels", classes=classes, class_names=imagenet_synsets() if classes == 1000 else ())
-    return Model(Generator(network, make("Linear")), shape, codec, labels, sampling)
+    return Model(generator, shape, codec, labels, sampling)
+
+
+def trained_interpolant(stored: Stored) -> dict[str, Any] | None:
+    """The path that the weights were trained on, as `Spec.to_json`; None if their file does not say."""
+    if stored.card:
+        return stored.card["interpolant"]
+    return spec_of(make(stored.training.interpolant)).to_json() if stored.training.interpolant else None
+
+
+def _interpolant(stored: Stored, given: Interpolant | None) -> Interpolant:
+    if (trained := trained_interpolant(stored)) is None:
+        return given or make("Linear")
+    require(
+        given is None or written(given) == written(rebuild(trained)),
+        f"{stored.path} was trained on the interpolant {trained['component']}. Leave the interpolant out.",
+    )
+    return rebuild(trained)
 
 
 def generator_description(stored: Stored) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cafm.errors import UsageError, import_extra, install_command, require
+from cafm.files import require_not_url
 from cafm.registry import find, make, spec_of
 from cafm.weights.public import SUFFIXES
 
@@ -36,6 +37,7 @@ def is_pipeline(location: str | Path) -> bool:
 
 def fetch(location: str | Path, patterns: Sequence[str]) -> Path:
     """The folder itself, or the Hub's cache with the matching files in it."""
+    require_not_url(location)
     if (path := Path(location).expanduser()).is_dir():
         return path
     hub = import_extra("huggingface_hub", "text")
