@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import time
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 import torch
 
 from cafm.bench.measure import machine
-from cafm.errors import require
-from cafm.files import write_text
+from cafm.errors import UsageError, require
+from cafm.files import remove_partial_files, write_text
 from cafm.parallel.world import default_device
 
 Item = tuple[str, dict[str, Any]]
 GPU_SECONDS = 480  # after which nothing new is begun; what is under way has two minutes left of ten
 OUT_OF_TIME = "out of time; a second run finds the compiled code in its cache"
+MAX_BYTES = 1 << 24  # of a file of results
 logger = logging.getLogger(__name__)
 
 
@@ -60,6 +62,9 @@ def plan(device: torch.device) -> list[Item]:
 
 
 def run(out: Path) -> dict[str, Any]:
+    out = out.expanduser()
+    _require_replaceable(out)
+    remove_partial_files(out.parent, recursive=False)
     device, start = default_device(), time.perf_counter()
     results: list[dict[str, Any]] = []
     suite = {"format": 1, **machine(device), "file": str(out), "results": results}
@@ -75,6 +80,18 @@ def run(out: Path) -> dict[str, Any]:
     failed = [entry["benchmark"] for entry in results if "failed" in entry]
     require(not failed, f"These benchmarks failed: {', '.join(failed)}. The others' results are in {out}.")
     return suite
+
+
+def _require_replaceable(out: Path) -> None:
+    if not out.exists():
+        return
+    with suppress(ValueError, AttributeError, RecursionError):
+        small = out.is_file() and out.stat().st_size < MAX_BYTES
+        if small and json.loads(out.read_bytes()).keys() >= {"format", "file", "results"}:
+            return
+    raise UsageError(
+        f"{out} exists, and holds something other than this suite's results. Choose another --out."
+    )
 
 
 def _attempt(name: str, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Checkpoints in the layouts that the scripts of SiT and JiT load."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 
 from cafm.errors import UsageError, require
-from cafm.files import replacing
+from cafm.files import remove_partial_files, replacing
 from cafm.registry import rebuild
+from cafm.sampling import named_protocol
 from cafm.weights.files import Stored
-from cafm.weights.load import generator_description
-from cafm.weights.public import recognize
+from cafm.weights.load import generator_description, trained_interpolant
+from cafm.weights.probe import check_behaviour
+from cafm.weights.public import marked, read_torch_file, recognize
 from cafm.weights.tensors import require_match, tensors_of
 
 
@@ -59,23 +62,53 @@ def export_checkpoint(
     """Returns the file, and a sentence on how to use it."""
     layout = LAYOUTS[format]
     arguments = _checked_arguments(stored, layout)
-    out = out or stored.path.parent / "export"
+    default = stored.path.parent / "export" / layout.file
+    out = out or default
     out = out / layout.file if out.is_dir() or not out.suffix else out
     require(
         out.suffix != ".safetensors", f"{layout.network} loads PyTorch files. Name it like {layout.file}."
     )
-    require(overwrite or not out.exists(), f"{out} exists. Give another --out, or --overwrite.")
+    if out.exists():
+        require(not out.samefile(stored.path), f"{out} is the model itself. Give another --out.")
+        require(
+            _is_export(out, in_default_place=out.resolve() == default.resolve()),
+            f"{out} exists, and is no export of cafm's. Move it away, or give another --out.",
+        )
+        require(overwrite, f"{out} exists. Give another --out, or --overwrite.")
 
     tensors = {name: tensor.to(torch.float32, copy=True) for name, tensor in stored.tensors.items()}
-    content: Any
+    content: dict[str, Any]
+    training: dict[str, Any]
     if format == "sit":
         content = tensors | _sit_readout(tensors, arguments, unused_channels)
+        training = {"path_type": _interpolant(stored)} if trained_interpolant(stored) else {}
     else:  # one copy on disk, under three names
         state = {f"net.{name}": tensor for name, tensor in tensors.items()}
         content = {"model": state, "model_ema1": state, "model_ema2": state}
-    with replacing(out) as partial, partial.open("wb") as file:
-        torch.save(content, file)
+        training = {"noise_scale": _noise_scale(stored)}
+    remove_partial_files(out.parent, recursive=False)
+    with replacing(out, stored.path) as partial:
+        _save(marked(content, {"model": layout.network, **training}), partial)
     return out, _usage(stored, layout, arguments, out, unused_channels)
+
+
+def _is_export(path: Path, in_default_place: bool) -> bool:
+    """Those of cafm 0.1.0 bear no mark. One that has been edited and saved by its path is the user's."""
+    try:
+        file = read_torch_file(path)
+    except UsageError:
+        return False
+    return file.saved_as == "archive" and (file.exported or in_default_place)
+
+
+def _save(content: dict[str, Any], path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(content, file)
+    except RuntimeError as error:  # after a failed write, torch fails again as it closes the archive
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 def _checked_arguments(stored: Stored, layout: Layout) -> dict[str, Any]:
@@ -93,6 +126,7 @@ def _checked_arguments(stored: Stored, layout: Layout) -> dict[str, Any]:
         f"it predicts {arguments['prediction']}": arguments["prediction"] != layout.prediction,
         "it was trained to jump in a few steps": arguments.get("target_time") or _is_discrete(stored),
         f"its interpolant is {_interpolant(stored)}": _interpolant(stored) not in layout.interpolants,
+        "its noise is scaled": layout.network == "SiT" and _noise_scale(stored) != 1,
         "its images are not square": height != width,
     }
     found = " and ".join(reason for reason, present in obstacles.items() if present)
@@ -101,17 +135,26 @@ def _checked_arguments(stored: Stored, layout: Layout) -> dict[str, Any]:
         unknown = {} if stored.card else {"heads": 1} if layout.network == "SiT" else {"context_start": 0}
         expected = tensors_of(rebuild(description, **unknown))
     require_match(stored.path, stored.tensors, expected, f"a {layout.network}")
+    check_behaviour(stored, "Linear", "Give that path to SiT's scripts.")
     return arguments
 
 
 def _interpolant(stored: Stored) -> str:
     """The interpolant's name, followed by its arguments unless they are the defaults."""
-    if not stored.card:
+    if (interpolant := trained_interpolant(stored)) is None:
         return "Linear"
-    interpolant = stored.card["interpolant"]
     standard = vars(rebuild({**interpolant, "arguments": {}})) if interpolant["component"] == "VP" else {}
     changed = {name: value for name, value in interpolant["arguments"].items() if standard.get(name) != value}
     return f"{interpolant['component']}{changed or ''}"
+
+
+def _noise_scale(stored: Stored) -> float:
+    if stored.card:
+        return float(rebuild(stored.card["sampling"]).noise_scale_for(stored.card["shape"]))
+    assert stored.network
+    shape = stored.network["arguments"]["shape"]
+    published = named_protocol(stored.network["component"].lower(), shape)
+    return stored.training.noise_scale or published.noise_scale_for(shape)
 
 
 def _is_discrete(stored: Stored) -> bool:
@@ -131,20 +174,27 @@ def _sit_readout(tensors: dict[str, Tensor], arguments: dict[str, Any], unused: 
 def _usage(stored: Stored, layout: Layout, arguments: dict[str, Any], out: Path, unused: bool) -> str:
     seen = (recognize(stored.path, stored.tensors) or {})["arguments"]
     if differences := list(_differences(stored, layout, arguments, seen)):
+        if _interpolant(stored) != "Linear":
+            differences.append(f"the path {_interpolant(stored)}")
+        if _noise_scale(stored) != 1:
+            differences.append(f"noise scale {_noise_scale(stored):g}")
         return (
             f"{layout.network}'s scripts know only its published models, so adapt them to this one: "
             f"{', '.join(differences)}."
         )
     model, side = f"--model {layout.network}-{seen['size']}/{seen['patch']}", seen["shape"][1]
     if unused:
-        return "Like the released weights, it loads into a SiT built with learn_sigma=True."
+        return (
+            "Like the released weights, it loads into a SiT built with learn_sigma=True. "
+            f"Its path is {_interpolant(stored)}."
+        )
     if layout.network == "SiT":
         options = f"--image-size {8 * side} --num-classes {seen['classes']}"
         options += f" --path-type {_interpolant(stored)}"
-        return f"Give SiT's sample.py or sample_ddp.py: --ckpt {out} {model} {options}"
+        return f"Give SiT's sample.py or sample_ddp.py: --ckpt {shlex.quote(str(out))} {model} {options}"
     renamed = "" if out.name == layout.file else f" (and name the file {layout.file})"
-    options = f"--img_size {side} --class_num {seen['classes']}"
-    return f"Give JiT's main_jit.py: --resume {out.parent} {model} {options}{renamed}"
+    options = f"--img_size {side} --class_num {seen['classes']} --noise_scale {_noise_scale(stored)}"
+    return f"Give JiT's main_jit.py: --resume {shlex.quote(str(out.parent))} {model} {options}{renamed}"
 
 
 def _differences(

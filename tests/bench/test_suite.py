@@ -54,3 +54,13 @@ def test_gradients_are_checked_before_steps_are_timed_and_triton_comes_last(devi
         elif name == "step":
             assert (arguments["model"], triton) in checked
     assert uses_triton == sorted(uses_triton) and any(uses_triton) == (device == "cuda")
+
+
+@pytest.mark.parametrize("content", ["my notes", "[]", '{"results": []}'])
+def test_the_suite_replaces_only_its_own_results(tmp_path, monkeypatch, content):
+    monkeypatch.setattr(suite, "plan", lambda _: [("step", {})])
+    monkeypatch.setattr(suite, "_attempt", lambda *_: {"skipped": "for this test"})
+    command = ["bench", f"--out={tmp_path / 'bench.json'}"]
+    assert main(command) == main(command) == 0
+    (tmp_path / "bench.json").write_text(content)
+    assert main(command) == 2 and (tmp_path / "bench.json").read_text() == content
