@@ -9,6 +9,7 @@ import math
 from pathlib import Path
 
 from cafm.errors import require
+from cafm.files import remove_partial_files
 from cafm.options.model import (
     CHOICES,
     add_model_arguments,
@@ -20,7 +21,7 @@ from cafm.options.model import (
 )
 from cafm.options.scoring import add_scoring_arguments, evaluation_of
 
-FOR_MODELS = ("count", "guidance", "protocol", "sampler", "steps", "shift", *CHOICES)
+FOR_MODELS = ("count", "guidance", "interpolant", "protocol", "sampler", "steps", "shift", *CHOICES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,4 +76,5 @@ def run(options: argparse.Namespace) -> None:
         lines = aligned([[name, as_text(value)] for name, value in scores.values.items()])
         print(json.dumps(scores.to_json(), indent=2) if options.json else f"{lines}\n{scores.summary()}")
         if out:
+            remove_partial_files(out.parent, recursive=False)
             scores.save(out)

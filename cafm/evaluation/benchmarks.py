@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from cafm.errors import require
-from cafm.files import read_text
+from cafm.files import read_text, require_not_url
 from cafm.sampling.prompts import PER_PROMPT, read_json_lines
 from cafm.sampling.record import Record
 
@@ -34,6 +34,7 @@ class Row(NamedTuple):
 
 def rows_in(path: Path) -> list[Row]:
     """From a scorer's file, or from a folder of `cafm sample` that holds some."""
+    require_not_url(path)
     require(path.exists(), f"{path} does not exist.")
     files = [file for pattern in RESULTS for file in sorted(path.glob(pattern))] if path.is_dir() else [path]
     require(files, f"{path} holds none of {', '.join(RESULTS)}. Run the scorer, or name its file.")

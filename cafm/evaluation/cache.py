@@ -9,12 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from cafm.files import cache_folder, replacing, write_text
+from cafm.files import CachedDigest, cache_folder, remove_partial_files, replacing
 from cafm.sampling.share import Share, from_every_rank
+from cafm.weights.integrity import checksum
 
 VERSION = 1
 
@@ -35,44 +36,40 @@ def digest(*parts: object) -> str:
 
 def digest_of_files(paths: Sequence[Path]) -> str:
     """Of the files' bytes, whatever their names. They are read again only if a size or date changes."""
-    statuses = ((path.absolute(), path.stat()) for path in paths)
-    memo = _entry(
-        digest(*(f"{path} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for path, s in statuses)), "txt"
-    )
-    if all(from_every_rank(memo.is_file())):
-        return memo.read_text()
+    cached = CachedDigest("files", paths)
+    if all(from_every_rank(known := cached.read())):
+        return str(known)
     mine = [paths[i] for span in Share.of(len(paths), 1).spans() for i in span]
     with ThreadPoolExecutor() as pool:
         total = sum(pool.map(_hash_as_number, mine))  # a sum, so that neither order nor ranks matter
-    found = digest(sum(from_every_rank(total)))
-    with suppress(OSError):
-        write_text(memo, found)
-    return found
+    return cached.write(digest(sum(from_every_rank(total))))
 
 
 def recall(key: str) -> dict[str, Tensor] | None:
-    """What `remember` stored, if every rank finds it: ranks that went different ways would hang."""
+    """What `remember` stored, if every rank finds it whole: ranks that went different ways would hang."""
     tensors = None
-    with suppress(OSError, SafetensorError):
-        tensors = load_file(_entry(key, "safetensors"))
+    with suppress(OSError, SafetensorError), safe_open(_entry(key), "pt") as file:
+        found = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        tensors = found if (file.metadata() or {}).get("checksum") == checksum(found) else None
     return tensors if all(from_every_rank(tensors is not None)) else None
 
 
 def remember(key: str, tensors: Mapping[str, Tensor]) -> None:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return
-    path = _entry(key, "safetensors")
+    path, tensors = _entry(key), {name: tensor.contiguous().cpu() for name, tensor in tensors.items()}
     try:
-        with replacing(path) as partial:
-            save_file({name: tensor.contiguous().cpu() for name, tensor in tensors.items()}, partial)
+        remove_partial_files(path.parent)
+        with replacing(path, private=True) as partial:  # features can give the data away
+            save_file(tensors, partial, {"checksum": checksum(tensors)})
     except (OSError, SafetensorError) as error:
         log.warning(
             "Nothing could be cached in %s (%s). Set CAFM_CACHE to another folder.", path.parent, error
         )
 
 
-def _entry(key: str, extension: str) -> Path:
-    return cache_folder() / f"evaluation-v{VERSION}" / f"{key[:32]}.{extension}"
+def _entry(key: str) -> Path:
+    return cache_folder() / f"evaluation-v{VERSION}" / f"{key[:32]}.safetensors"
 
 
 def _hash_as_number(path: Path) -> int:

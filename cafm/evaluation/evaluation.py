@@ -11,8 +11,10 @@ from cafm.contracts.data import Source
 from cafm.contracts.evaluation import Extractor, Metric
 from cafm.errors import UsageError, require
 from cafm.evaluation.cache import digest
+from cafm.evaluation.identity import code_of
 from cafm.evaluation.samples import Generated, Samples
 from cafm.evaluation.scores import Scores
+from cafm.evaluation.statistics import compare_statistics
 from cafm.evaluation.stored import Stored, open_samples
 from cafm.evaluation.yardstick import Yardstick
 from cafm.model import Model
@@ -64,11 +66,11 @@ class Evaluation:
     def prepare(self, model: Model) -> str:
         """Do now what `score` does only once, so that a missing file stops a run at its start.
 
-        The result is a digest of all that the scores depend on, apart from the model's weights.
+        The result is a digest of all that the scores depend on, apart from the model and its parts.
         """
         yardstick, samples = self._for_model(model)
-        metrics = map(written, yardstick.metrics(samples, self.metrics))
-        return digest(yardstick.key, samples.protocol, self.samples, self.seed, *metrics)
+        metrics = [written(metric) + code_of(metric) for metric in yardstick.metrics(samples, self.metrics)]
+        return digest(yardstick.key, model.protocol(), self.samples, self.seed, *metrics)
 
     def score(self, model: Model) -> Scores:
         """Under torch.distributed every rank calls this, and calls the network equally often."""
@@ -93,9 +95,15 @@ class Evaluation:
         samples = open_samples(what, size, None, self.samples)
         shape = samples.shape or ((3, size, size) if size else ())
         require(not size or shape[1:] == (size, size), f"{samples.name} is packed, so it cannot be cropped.")
-        reference = None
+        reference = self._reference(shape, channels=None) if samples.statistics else None
+        if reference and (
+            scores := compare_statistics(
+                samples, reference, self.extractor, self.metrics, self.reference_rows, device
+            )
+        ):
+            return replace(scores, real=real)
         if shape not in self._yardsticks:
-            reference = self._reference(shape, channels=None)
+            reference = reference or self._reference(shape, channels=None)
             if is_image(shape) and is_image(reference.shape) and shape[0] != reference.shape[0]:
                 coloured = samples.count and samples.coloured
                 if coloured or shape[0] == 1:  # as for the model that drew them

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from cafm.contracts.data import Cursor, Source
 from cafm.data.remote import shown
 from cafm.errors import require
 from cafm.evaluation.cache import digest, digest_of_files
+from cafm.evaluation.identity import protocol_of
 from cafm.model import Model
 from cafm.registry import written
 from cafm.sampling.share import Share
@@ -78,7 +80,7 @@ class Generated(Samples):
     def __init__(self, model: Model, count: int, seed: int, batch: int | None, as_bytes: bool) -> None:
         self.model, self.count, self.batch, self.as_bytes = model, count, batch or model.batch, as_bytes
         self.seed: int = seed
-        self.name, self.protocol, self.broken = "the model", model.protocol(), 0
+        self.name, self.protocol, self.broken = "the model", protocol_of(model), 0
         self.class_names = getattr(model.conditioner, "class_names", ())
 
     @property
@@ -126,7 +128,16 @@ class Sourced(Samples):
                 yield Part(fields["x"], fields.get("label", None))
 
     def digest(self) -> str:
-        return super().digest() if self.files else digest(written(self.source), self.count)
+        if self.files:
+            return super().digest()
+        if type(self.source).__module__.startswith("cafm."):  # its settings decide its samples
+            return digest(written(self.source), self.count)
+        return self._content
+
+    @cached_property
+    def _content(self) -> str:
+        """A user's source may read files that its settings only name."""
+        return digest(*(digest(*part) for part in self.read(Share(self.count, self.batch))))
 
 
 class Streamed(Sourced):

@@ -10,10 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from cafm.errors import UsageError, require, suggest
+from cafm.evaluation.identity import DECODER_WEIGHTS
 from cafm.files import write_text
 
 VERSION = 1
 MAX_BYTES = 1 << 20  # of a file of scores
+
+
+class DamagedScores(UsageError):
+    """A file that should hold scores and does not."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,10 @@ class Scores:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Scores":
-        require(stored["version"] == VERSION, f"These scores have version {stored['version']}: update cafm.")
-        values = {name: math.nan if value is None else value for name, value in stored["values"].items()}
+        require(stored["version"] <= VERSION, f"These scores have version {stored['version']}: update cafm.")
+        values = {
+            name: math.nan if value is None else float(value) for name, value in stored["values"].items()
+        }
         return cls(**{**{key: value for key, value in stored.items() if key != "version"}, "values": values})
 
     def save(self, path: Path) -> None:
@@ -58,19 +65,32 @@ class Scores:
     @classmethod
     def load(cls, path: Path) -> "Scores":
         try:
-            return cls.from_json(json.loads(path.read_bytes()))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(
+            scores = cls.from_json(json.loads(path.read_bytes()))
+            # Using every entry once brings out any that is missing or of the wrong type.
+            scores.circumstances()
+            scores.summary()
+            min(map(scores.badness, scores.values))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DamagedScores(
                 f"{path} does not hold cafm's scores. Delete it to measure them again."
             ) from error
+        except UsageError as error:
+            raise UsageError(f"{path}: {error.message}") from None
+        return scores
 
     def circumstances(self) -> dict[str, Any]:
         """All that must agree before two scores may be compared. The seed need not."""
         shared = {
-            "extractor": f"{self.extractor['name']} {self.extractor['digest'][:12]}",
+            "extractor": self.extractor["name"],
             "reference": f"{self.reference['digest'][:12]} ({self.reference['rows']} rows)",
             **{f"metric {name}": metric["settings"] for name, metric in self.metrics.items()},
         }
+        digests = {
+            "extractor weights": self.extractor["digest"],  # stored statistics need none
+            "extractor code": self.extractor.get("code"),
+            **{f"code of {name}": metric.get("code") for name, metric in self.metrics.items()},
+        }
+        shared |= {key: value[:12] for key, value in digests.items() if value}
         if self.real:
             return shared
         return {**shared, "samples": self.count, **(self.protocol or {"protocol": "unknown"})}
@@ -78,7 +98,11 @@ class Scores:
     def summary(self, guidance: bool = True) -> str:
         """The circumstances in one line."""
         protocol = self.protocol or {}
-        drawn = [protocol["sampler"], *[f"guidance {protocol['guidance']:g}"] * guidance] if protocol else []
+        drawn = (
+            [protocol.get("sampler", "unknown sampler"), *[f"guidance {protocol['guidance']:g}"] * guidance]
+            if protocol
+            else []
+        )
         samples = f"{self.count:,} samples" if self.count else "stored statistics"
         return "; ".join(
             [samples, *drawn, f"{self.extractor['name']} features against {self.reference['name']}"]
@@ -102,6 +126,12 @@ def differences(rows: Mapping[str, Scores], vary: Collection[str] = ()) -> dict[
     for row, scores in rows.items():
         for key, value in scores.circumstances().items():
             found.setdefault(key, {})[row] = value
+    if DECODER_WEIGHTS in found and found[DECODER_WEIGHTS].keys() == found.get("decoder", {}).keys():
+        weights = found.pop(DECODER_WEIGHTS)
+        if len(set(weights.values())) == 1:  # one decoder, perhaps in several places
+            del found["decoder"]
+        else:
+            found["decoder"] = {row: f"{name} {weights[row]}" for row, name in found["decoder"].items()}
     return {
         key: values
         for key, values in found.items()

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cafm.contracts.evaluation import Extractor, Metric
+from cafm.contracts.evaluation import Extractor, Features, Metric
+from cafm.data.remote import shown
 from cafm.errors import require
 from cafm.evaluation import cache
 from cafm.evaluation.features import MOMENTS, as_features, extract, outputs_of
+from cafm.evaluation.identity import code_of
 from cafm.evaluation.samples import Samples
 from cafm.evaluation.scores import Scores
 from cafm.pictures import is_image
@@ -51,23 +53,17 @@ class Yardstick:
             self.class_names = reference.class_names
         self.outputs = outputs_of(self.extractor, torch.zeros(1, *shape, dtype=self.dtype, device=device))
         self.weights = getattr(self.extractor, "digest", None) or cache.digest(written(self.extractor))
+        self.code = code_of(self.extractor)
         self.source, self.rows, self.device = reference, rows, device
         self.count = reference.count or None
 
     @cached_property
     def reference(self) -> dict[str, Any]:
-        """As scores record it. Its digest reads every file."""
-        source = self.source
-        return {
-            "name": source.name,
-            "count": self.count,
-            "rows": min(source.count, self.rows),
-            "digest": source.digest(),
-        }
+        return describe_reference(self.source, self.rows)
 
     @property
     def key(self) -> str:
-        return cache.digest(self.reference["digest"], self.weights, self.rows)
+        return cache.digest(self.reference["digest"], self.weights, self.rows, *filter(None, [self.code]))
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -117,24 +113,8 @@ class Yardstick:
             tensors["labels"] = tensors["labels"].new_tensor(numbers)[tensors["labels"]]
         generated = as_features(tensors, samples.count or None, self.distance, device)
         reference = as_features(self.tensors, self.count, self.distance, device)
-        values, origins = {}, {}
-        for metric in metrics:
-            with arithmetic(device):
-                results = metric(generated, reference)
-            higher = getattr(metric, "higher_is_better", False)
-            for name, value in results.items():
-                require(name not in values, f"Two metrics give a score named {name}. Keep one of them.")
-                values[name] = float(value)
-                origins[name] = {"settings": written(metric), "higher_is_better": higher}
-        return Scores(
-            values=from_every_rank(values)[0],  # ranks must agree to the last bit on which model is best
-            count=generated.count,
-            protocol=samples.protocol,
-            extractor={"name": self.name, "settings": written(self.extractor), "digest": self.weights},
-            reference=self.reference,
-            metrics=origins,
-            seed=samples.seed,
-        )
+        extractor = {"name": self.name, **_settings(self.extractor), "digest": self.weights}
+        return scores_of(samples, metrics, generated, reference, extractor, self.reference, device)
 
     def _statistics(self, samples: Samples) -> dict[str, Tensor]:
         """Files do not name their extractor. 2,048 features are taken for Inception's, as everyone's are."""
@@ -147,6 +127,52 @@ class Yardstick:
             f"{samples.name} holds only statistics of {width} features, which are not {self.name}'s.",
         )
         return dict(samples.statistics) if fits else {}
+
+
+def describe_reference(reference: Samples, rows: int) -> dict[str, Any]:
+    """As scores record it. Its digest reads every file."""
+    return {
+        "name": reference.name,
+        "count": reference.count or None,
+        "rows": min(reference.count, rows),
+        "digest": reference.digest(),
+    }
+
+
+def scores_of(
+    samples: Samples,
+    metrics: Sequence[Metric],
+    generated: Features,
+    real: Features,
+    extractor: dict[str, Any],
+    reference: dict[str, Any],
+    device: torch.device,
+) -> Scores:
+    """Apply the metrics to two sets of features. `extractor` and `reference` are for the record."""
+    values, origins = {}, {}
+    for metric in metrics:
+        with arithmetic(device):
+            results = metric(generated, real)
+        higher = getattr(metric, "higher_is_better", False)
+        for name, value in results.items():
+            require(name not in values, f"Two metrics give a score named {name}. Keep one of them.")
+            values[name] = float(value)
+            origins[name] = {**_settings(metric), "higher_is_better": higher}
+    return Scores(
+        values=from_every_rank(values)[0],  # ranks must agree to the last bit on which model is best
+        count=generated.count,
+        protocol=samples.protocol,
+        extractor=extractor,
+        reference=reference,
+        metrics=origins,
+        seed=samples.seed,
+    )
+
+
+def _settings(component: Any) -> dict[str, str]:
+    """As scores record a component: its arguments without URLs' signatures, and a digest of a user's code."""
+    settings = "'".join(map(shown, written(component).split("'")))
+    return {"settings": settings} | ({"code": code} if (code := code_of(component)) else {})
 
 
 def _renumbering(names: Sequence[str], known: Sequence[str]) -> list[int] | None:

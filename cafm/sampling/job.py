@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,7 +9,8 @@ from pathlib import Path
 from cafm.contracts.data import Condition
 from cafm.errors import require
 from cafm.evaluation.cache import digest
-from cafm.files import replacing, write_text
+from cafm.evaluation.identity import DECODER_WEIGHTS, has_digest, model_digest, parts_of, protocol_of
+from cafm.files import remove_partial_files, replacing, write_text
 from cafm.model import Model
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
@@ -49,25 +49,20 @@ def write_samples(
         format=format,
         count=count,
         seed=seed,
-        protocol=model.protocol() | _chosen(model, conditions, seed),
+        protocol=protocol_of(model) | _chosen(model, conditions, seed),
         conditions=digest(*conditions) if labels is None else digest(labels),
         labels=None if labels is None else labels.tolist(),
         class_names=list(getattr(model.conditioner, "class_names", ())),
+        parts=parts_of(model),
     )
     store = ImageStore(folder, record) if format == "png" else ArchiveStore(folder, record)
     world.on_first(lambda: _require_ours(folder))
     with exclusive(folder, world):
-        missing = world.on_first(lambda: _claim(folder, record, store))
+        missing = world.on_first(lambda: _claim(folder, record, store, model))
         if missing is not None:
             world.together(lambda: _draw(model, conditions, missing, store, batch or model.batch, images))
             world.on_first(lambda: _finish(folder, record, store, images, conditions))
     return store.result
-
-
-def model_digest(model: Model) -> str:
-    """With the network's settings, since no tensor tells its number of heads."""
-    settings = getattr(model.generator.network, "_spec", None)
-    return digest(*model.generator.state_dict().values(), settings and settings.to_json()["arguments"])
 
 
 def _chosen(model: Model, conditions: Sequence[Condition], seed: int) -> dict[str, str]:
@@ -83,25 +78,43 @@ def _require_ours(folder: Path) -> None:
     )
 
 
-def _claim(folder: Path, record: Record, store: Store) -> list[int] | None:
+def _claim(folder: Path, record: Record, store: Store, model: Model) -> list[int] | None:
     """The indices that are still to be drawn, or None if all is done."""
+    remove_partial_files(folder)
     # A job that failed before its first sample leaves only its record, which must not bar a corrected one.
     if (earlier := Record.read(folder)) and any(
         p.name != NAME and p.is_file() for p in folder.rglob("[!.]*")
     ):
-        old, new = (asdict(r) | r.protocol | {"protocol": r.protocol["protocol"]} for r in (earlier, record))
-        changed = [key for key in new if key != "finished" and old.get(key) != new[key]]
+        changed = _differences(earlier, record, model)
         require(
             not changed, f"{folder} holds samples that differ in: {', '.join(changed)}. Choose another --out."
         )
+        store.discard_damaged()
         if earlier.finished and store.complete():
+            store.clear_up()
             log.info("%s is already complete.", folder)
             return None
-    record.write(folder)
     missing = store.missing()
+    require(
+        not (missing and store.result.is_file()),
+        f"{store.result} is not from this job, which would replace it. Move it away, or choose another --out.",
+    )
+    record.write(folder)
     if len(missing) < record.count:
         log.info("Resuming: %d of %d samples are there.", record.count - len(missing), record.count)
     return missing
+
+
+def _differences(earlier: Record, record: Record, model: Model) -> list[str]:
+    """What makes them different jobs. What an older version did not record cannot differ."""
+    old, new = (asdict(r) | r.protocol | r.parts for r in (earlier, record))
+    ignored = {"finished", "parts"}
+    ignored.add("decoder" if DECODER_WEIGHTS in old and DECODER_WEIGHTS in new else DECODER_WEIGHTS)
+    if not earlier.parts:
+        ignored |= record.parts.keys()
+    if earlier.model != record.model and has_digest(model, earlier.model):
+        ignored.add("model")
+    return [key for key in new if key not in ignored and old.get(key) != new[key]]
 
 
 def _draw(
@@ -128,16 +141,18 @@ def _finish(
 ) -> None:
     lacking = store.missing()
     require(not lacking, f"{folder} lacks {len(lacking)} samples. All ranks must write to one shared folder.")
-    if images:
+    # A grid or a list that is there is either this job's already, or the user's.
+    if images and not (folder / GRID).exists():
         shown, columns = _layout(record)
         with replacing(folder / GRID) as partial:
             grid(store.read(shown), columns).save(partial)
-    if record.labels is None and all(isinstance(condition, str) for condition in conditions):
+    prompted = record.labels is None and all(isinstance(condition, str) for condition in conditions)
+    if prompted and not (folder / PROMPTS).exists():
         lines = (json.dumps({"index": i, "prompt": text}) for i, text in enumerate(conditions))
         write_text(folder / PROMPTS, "".join(f"{line}\n" for line in lines))
     store.finish()
     replace(record, finished=True).write(folder)
-    shutil.rmtree(folder / ArchiveStore.PARTS, ignore_errors=True)
+    store.clear_up()
 
 
 def _layout(record: Record) -> tuple[range, int | None]:

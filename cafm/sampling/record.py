@@ -3,12 +3,13 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_type_hints
 
+from cafm.arguments import conform, describe
 from cafm.errors import UsageError, require
 from cafm.files import write_text
 
-VERSION = 1
+VERSION = 2
 NAME, GRID, IMAGES, ARCHIVE = "sampling.json", "grid.png", "images", "samples.npz"
 
 Format = Literal["grid", "png", "npz"]
@@ -25,6 +26,7 @@ class Record:
     labels: list[int] | None  # each sample's class
     finished: bool = False
     class_names: list[str] = field(default_factory=list)
+    parts: dict[str, str] = field(default_factory=dict)  # digests of the model's other parts; since version 2
 
     def write(self, folder: Path) -> None:
         write_text(folder / NAME, json.dumps({"version": VERSION, **asdict(self)}) + "\n")
@@ -35,8 +37,21 @@ class Record:
             return None
         try:
             stored = json.loads(path.read_bytes())
-            version = stored.pop("version")
-            require(version == VERSION, f"{path} has version {version}, not {VERSION}. Update cafm.")
-            return cls(**stored)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            version = conform(stored.pop("version"), int)
+            require(version <= VERSION, f"{path} has version {version}, not {VERSION}. Update cafm.")
+            record = cls(**stored)
+            record._check_types()
+            return record
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(f"{path} is damaged ({error}). Sample again into another folder.") from error
+
+    def _check_types(self) -> None:
+        for name, annotation in get_type_hints(Record).items():
+            try:
+                conform(getattr(self, name), annotation)
+            except TypeError:
+                raise TypeError(f"{name} is not {describe(annotation)}") from None
+        if not isinstance(self.protocol["guidance"], int | float) or not isinstance(self.parts, dict):
+            raise TypeError("its protocol is incomplete")
+        if self.labels is not None and len(self.labels) != self.count:
+            raise ValueError("it has not one label for each sample")

@@ -1,11 +1,15 @@
 """Where a sampling job keeps its samples. Files appear whole or not at all, so they are its only state."""
 
+import io
 import os
+import re
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -16,6 +20,7 @@ from PIL import Image
 from torch import Tensor
 
 from cafm.data.workers import default_workers
+from cafm.errors import require
 from cafm.files import replacing
 from cafm.pictures import picture
 from cafm.sampling.record import ARCHIVE, GRID, IMAGES, Record
@@ -37,8 +42,14 @@ class Store(ABC):
     def read(self, indices: Sequence[int]) -> Tensor: ...
 
     @abstractmethod
-    def finish(self) -> None:
+    def discard_damaged(self) -> None:
+        """Remove stored samples that are no longer whole, so that they are drawn again."""
+
+    def finish(self) -> None:  # noqa: B027
         """Called once all samples are there."""
+
+    def clear_up(self) -> None:  # noqa: B027
+        """Called once the job is recorded as finished."""
 
     @abstractmethod
     def complete(self) -> bool: ...
@@ -66,10 +77,11 @@ class ImageStore(Store):
         )
         return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
-    def finish(self) -> None:
-        """Remove what a kill left half written, which other tools would take for samples."""
-        for path in self.result.glob(".*.partial.*"):
-            path.unlink()
+    def discard_damaged(self) -> None:
+        paths = (self.result / self._name(i) for i in range(self.record.count))
+        for path in paths:
+            if path.is_file() and not _is_whole_image(path):
+                path.unlink()
 
     def complete(self) -> bool:
         return not self.missing()
@@ -83,23 +95,26 @@ class ImageStore(Store):
 
 
 class ArchiveStore(Store):
-    """Runs of samples in `parts/START-STOP.npy`, which are streamed into ADM's `.npz` at the end."""
+    """Runs of samples in `parts/START-STOP-CRC.npy`, which are streamed into ADM's `.npz` at the end."""
 
     PARTS = "parts"
+    PART = re.compile(r"(\d+)-(\d+)(?:-([0-9a-f]{8}))?\.npy")  # version 1 had no checksum
 
     def __init__(self, folder: Path, record: Record) -> None:
         super().__init__(folder, record)
         self.result = folder / (GRID if record.format == "grid" else ARCHIVE)
 
     def missing(self) -> list[int]:
-        return sorted(set(range(self.record.count)).difference(*self._runs()))
+        return sorted(set(range(self.record.count)).difference(*self._parts()))
 
     def add(self, indices: Sequence[int], samples: Tensor) -> None:
         # Within a run of consecutive indices, index − row is constant.
         for _, group in groupby(range(len(indices)), lambda row: indices[row] - row):
             rows = list(group)
-            with replacing(self._path(range(indices[rows[0]], indices[rows[-1]] + 1))) as partial:
-                np.save(partial, samples[rows].contiguous().numpy())
+            np.save(content := io.BytesIO(), samples[rows].contiguous().numpy())
+            name = f"{indices[rows[0]]}-{indices[rows[-1]] + 1}-{zlib.crc32(content.getbuffer()):08x}.npy"
+            with replacing(self.folder / self.PARTS / name) as partial:
+                partial.write_bytes(content.getbuffer())
 
     def read(self, indices: Sequence[int]) -> Tensor:
         return torch.from_numpy(np.stack(list(map(self._reader(), indices))))
@@ -123,29 +138,71 @@ class ArchiveStore(Store):
                 with archive.open(f"{name}.npy", "w") as file:
                     npy.write_array(file, values)
 
+    def discard_damaged(self) -> None:
+        for run, path in self._parts().items():
+            if not _is_whole_part(path, len(run)):
+                path.unlink()
+        if self.result.is_file() and not self._parts():
+            require(
+                _is_whole_image(self.result)
+                if self.record.format == "grid"
+                else zipfile.is_zipfile(self.result),
+                f"{self.result} is damaged, or is not from this job. Delete it to draw its samples again.",
+            )
+
+    def clear_up(self) -> None:
+        for path in self._parts().values():
+            path.unlink()
+        with suppress(OSError):  # it stays if it holds anything else
+            (self.folder / self.PARTS).rmdir()
+
     def complete(self) -> bool:
         return self.result.is_file()
 
-    def _runs(self) -> list[range]:
-        ends = (path.stem.split("-") for path in (self.folder / self.PARTS).glob("[0-9]*-[0-9]*.npy"))
-        return sorted((range(int(start), int(stop)) for start, stop in ends), key=lambda run: run.start)
-
-    def _path(self, run: range) -> Path:
-        return self.folder / self.PARTS / f"{run.start}-{run.stop}.npy"
+    def _parts(self) -> dict[range, Path]:
+        """Each part's indices and its file, in order."""
+        matches = (
+            (self.PART.fullmatch(path.name), path) for path in (self.folder / self.PARTS).glob("*.npy")
+        )
+        parts = ((range(int(match[1]), int(match[2])), path) for match, path in matches if match)
+        return dict(sorted(parts, key=lambda part: part[0].start))
 
     def _reader(self) -> Callable[[int], np.ndarray]:
         """Reads one sample without loading, or mapping, the rest of its part."""
-        runs = self._runs()
-        starts = [run.start for run in runs]
-        like = np.load(self._path(runs[0]), mmap_mode="r")[0]
+        paths = self._parts()
+        runs, starts = list(paths), [run.start for run in paths]
+        like = np.load(paths[runs[0]], mmap_mode="r")[0]
 
         def read(index: int) -> np.ndarray:
             run = runs[bisect_right(starts, index) - 1]
-            with self._path(run).open("rb", buffering=0) as file:
+            with paths[run].open("rb", buffering=0) as file:
                 file.seek((index - run.stop) * like.nbytes, os.SEEK_END)
                 return np.frombuffer(file.read(like.nbytes), like.dtype).reshape(like.shape)
 
         return read
+
+
+def _is_whole_image(path: Path) -> bool:
+    """A PNG file has checksums of its own."""
+    content = io.BytesIO(path.read_bytes())
+    try:
+        Image.open(content).verify()
+    except (OSError, SyntaxError, ValueError, IndexError):
+        return False
+    except Image.DecompressionBombError:  # a grid of large samples
+        return True
+    return True
+
+
+def _is_whole_part(path: Path, count: int) -> bool:
+    content, checksum = path.read_bytes(), path.stem.split("-")[2:]
+    if checksum:
+        return checksum == [f"{zlib.crc32(content):08x}"]
+    try:
+        samples = np.load(io.BytesIO(content))
+    except (ValueError, EOFError):
+        return False
+    return len(samples) == count and bool(samples.reshape(count, -1).any(1).all())  # zeros are drawn again
 
 
 def _as_stored(sample: np.ndarray) -> np.ndarray:

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from matplotlib.figure import Figure
 from PIL import Image
 
+from cafm.evaluation.reports import PLAIN_TEXT, add_legend, as_png
+
 Metrics = Sequence[Mapping[str, float]]
 
 
-def side_by_side(real: Image.Image | None, previews: Mapping[str, Path], path: Path) -> None:
-    panels = {
-        **({"real": real} if real else {}),
-        **{name: Image.open(file) for name, file in previews.items()},
-    }
+def side_by_side(panels: Mapping[str, Image.Image]) -> bytes:
+    """A PNG file of the pictures under their names."""
     columns = math.ceil(len(panels) / math.ceil(len(panels) / 5))
     rows = math.ceil(len(panels) / columns)
     aspect = max(picture.height / picture.width for picture in panels.values())
@@ -22,13 +20,13 @@ def side_by_side(real: Image.Image | None, previews: Mapping[str, Path], path: P
     for index, (name, picture) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, index)
         axes.imshow(picture.convert("RGB"))
-        axes.set_title(name, fontsize=min(12, 380 / len(name)))
+        axes.set_title(name, fontsize=min(12, 380 / len(name)), **PLAIN_TEXT)
         axes.set_axis_off()
-    figure.savefig(path, dpi=150)
+    return as_png(figure, dpi=150)
 
 
-def curves(groups: Mapping[str, Sequence[Metrics]], wanted: Sequence[str], path: Path) -> None:
-    """A panel for each logged name, periodic scores included, and a colour for each group of seeds."""
+def curves(groups: Mapping[str, Sequence[Metrics]], wanted: Sequence[str]) -> bytes:
+    """A PNG file with a panel for each logged name, periodic scores included, and a colour for each group of seeds."""
     logged = dict.fromkeys(name for runs in groups.values() for rows in runs for row in rows for name in row)
     names = [name for name in wanted if name in logged] + [n for n in logged if n.startswith("evaluation/")]
     names = list(dict.fromkeys(names))
@@ -37,7 +35,8 @@ def curves(groups: Mapping[str, Sequence[Metrics]], wanted: Sequence[str], path:
     figure = Figure(figsize=(4.2 * columns + 1.5, 3.2 * rows), layout="constrained")
     legend = {}
     for index, name in enumerate(names, start=1):
-        axes = figure.add_subplot(rows, columns, index, title=name, xlabel="step")
+        axes = figure.add_subplot(rows, columns, index, xlabel="step")
+        axes.set_title(name, **PLAIN_TEXT)
         axes.set_yscale("log" if name.endswith("gradient_norm") else "linear")
         for color, (group, runs) in enumerate(groups.items()):
             for metrics in runs:
@@ -46,5 +45,5 @@ def curves(groups: Mapping[str, Sequence[Metrics]], wanted: Sequence[str], path:
                     (legend[group],) = axes.plot(
                         *zip(*points, strict=True), marker=marker, color=f"C{color}", linewidth=1
                     )
-    figure.legend(legend.values(), legend.keys(), loc="outside right upper", fontsize="small")
-    figure.savefig(path, dpi=120)
+    add_legend(figure, legend, loc="outside right upper", fontsize="small")
+    return as_png(figure, dpi=120)

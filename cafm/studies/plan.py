@@ -1,17 +1,21 @@
 """Expands a study's bindings into one configuration for each of its runs."""
 
+import glob
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from cafm.config.config import Config
-from cafm.config.syntax import Binding, Key, Reference, find_file, links, read_key
+from cafm.config.syntax import Binding, Key, Reference, find_file, links, read_key, unsigned
 from cafm.errors import UsageError, require, suggest
+from cafm.files import read_text, write_text
 from cafm.registry import make
 from cafm.studies.settings import Study, Trial
 from cafm.training.experiment import Experiment, assemble
+from cafm.training.folder import CONFIG_FILE, read_config
 from cafm.weights.files import Stored
 
 INIT, SEED = Key("", "INIT"), Key("", "SEED")
@@ -25,6 +29,7 @@ class Job:
     seed: int | None
     config: Config
     parent: "Job | None" = None
+    point: dict[Key, Any] = field(default_factory=dict)  # its values of the grid
 
     @property
     def name(self) -> str:
@@ -62,6 +67,17 @@ class Plan:
         names = [job.name for job in self.jobs]
         for name in names:
             require(names.count(name) == 1, f"The study has the run {name} twice. Remove the repeated value.")
+
+    def rename_signed_folders(self, folder: Path) -> None:
+        """Give their present names to the runs in `folder` that cafm 0.1.0 named after URLs with signatures."""
+        renamed: dict[str, str] = {}
+        for job in self.jobs:
+            if not (folder / job.name).exists() and (old := _signed_folder(job, folder, self.jobs)):
+                renamed[old.name] = old.rename(folder / job.name).name
+        for path in (folder / job.name / CONFIG_FILE for job in self.jobs if job.parent):
+            for old_name, name in renamed.items():
+                if path.is_file() and old_name in (text := read_text(path)):  # as its INIT
+                    write_text(path, text.replace(old_name, name))
 
     def rehearse(self) -> Iterator[tuple[Job, Experiment]]:
         """Build every run, so that a mistake in the last one does not wait for the first to finish."""
@@ -131,7 +147,7 @@ class Plan:
             if seed is not None:
                 config.update([Binding(SEED, seed, f"Study.seeds ({name})")])
             group = "-".join([name, *(_label(key, keys, value) for key, value in point.items())])
-            yield Job(name, group, seed, config, self._parent(name, trial, group, seed))
+            yield Job(name, group, seed, config, self._parent(name, trial, group, seed), point)
 
     def _base_config(self, name: str, trial: Trial, written: Binding) -> Config:
         """The run's files, then the study's bindings for all runs and for this one."""
@@ -171,6 +187,29 @@ class Plan:
         return candidates[0]
 
 
+def _signed_folder(job: Job, folder: Path, jobs: list[Job]) -> Path | None:
+    """The newest folder of this job whose name has more text after each URL. The signature may be another."""
+    keys = list(job.point)
+    labels = [
+        f"{glob.escape(_label(key, keys, ''))}*"
+        if unsigned(value) != value
+        else glob.escape(_label(key, keys, value))
+        for key, value in job.point.items()
+    ]
+    if not any(label.endswith("*") for label in labels):
+        return None
+    pattern = "-".join([job.trial, *labels]) + job.name.removeprefix(job.group)
+    taken = {other.name for other in jobs}
+    for path in sorted(folder.glob(pattern), key=lambda path: -path.stat().st_mtime):
+        saved = read_config(path) if path.name not in taken else None
+        if saved and all(
+            key in saved.bindings and saved.bindings[key].value == unsigned(value)
+            for key, value in job.point.items()
+        ):
+            return path
+    return None
+
+
 def _scaled(config: Config, name: str, factor: float, origin: str) -> Binding:
     key = read_key(name, origin)
     value: Any = config.resolve(config.bindings[key]) if key in config.bindings else None
@@ -185,5 +224,5 @@ def _scaled(config: Config, name: str, factor: float, origin: str) -> Binding:
 def _label(key: Key, keys: list[Key], value: Any) -> str:
     short = key.parameter or key.name
     name = str(key) if sum((other.parameter or other.name) == short for other in keys) > 1 else short
-    text = value.name if isinstance(value, Reference) and not value.scope else str(value)
+    text = value.name if isinstance(value, Reference) and not value.scope else str(unsigned(value))
     return re.sub(r"[^\w.=+-]+", "_", f"{name}={text}").strip("_")

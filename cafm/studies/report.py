@@ -1,20 +1,21 @@
 """A study's table, `results.csv` and figures."""
 
 import csv
-import io
 import logging
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 
-from cafm.errors import suggest
+from cafm.errors import UsageError, suggest
 from cafm.evaluation import Scores
+from cafm.evaluation.reports import report_files, spreadsheet
 from cafm.evaluation.scores import aligned, differences, with_spread
-from cafm.files import write_text
+from cafm.files import read_text, remove_partial_files
 from cafm.pictures import is_image
 from cafm.studies.plan import Job
 from cafm.studies.settings import Study
@@ -71,35 +72,51 @@ def report(
     from cafm.studies import figures  # matplotlib is slow to import
 
     rows = outcomes + ([Outcome(HELD_OUT, HELD_OUT, FINISHED, held_out.values, held_out)] if held_out else [])
-    write_text(folder / RESULTS_FILE, _spreadsheet(rows))
-    text = "\n\n".join([*map(_table, _comparable_parts(rows)), study.note]).strip()
-    write_text(folder / TABLE, text + "\n")
+    groups = _comparable_groups(rows)
+    parts = _comparable_parts(groups)
+    text = "\n\n".join(filter(None, [*map(_table, parts), _why_apart(parts), study.note])).strip()
     print(f"\n{text}\n")
 
-    groups = _grouped(rows)
+    files = {RESULTS_FILE: _spreadsheet(rows), TABLE: f"{text}\n".encode(errors="backslashreplace")}
     logged = {name for row in rows for numbers in row.metrics for name in numbers}
     for name in {*study.curves} - logged - {*Study.curves}:
         logger.warning(f"Study.curves: no run has logged {name}.{suggest(name, logged)}")
     curves = {group: [m.metrics for m in members] for group, members in groups.items() if group != HELD_OUT}
-    figures.curves(curves, study.curves, folder / CURVES)
-    previews = {
-        group: found[0]
-        for group, members in groups.items()
-        if (found := [m.preview for m in members if m.preview])
-    }
-    if previews:
+    files[CURVES] = figures.curves(curves, study.curves)
+    if panels := _previews(groups):
         count = first.execution.previews or preview_count(first.data, device)
-        real = real_picture(first.data, count) if is_image(first.data.info.shape) else None
-        figures.side_by_side(real, previews, folder / SAMPLES)
+        real = {"real": real_picture(first.data, count)} if is_image(first.data.info.shape) else {}
+        files[SAMPLES] = figures.side_by_side(real | panels)
+
+    remove_partial_files(folder, recursive=False)
+    written = report_files(folder, "study", REPORT_FILES, begun=True)
+    written.require_replaceable(files, "this study")
+    for name, content in files.items():
+        written.write(name, content)
 
 
 def finished_runs(folder: Path) -> list[Path]:
     """In the study's order; none if `folder` is no study's."""
-    if not (folder / RESULTS_FILE).is_file():
+    if not (path := folder / RESULTS_FILE).is_file():
         return []
-    with (folder / RESULTS_FILE).open(encoding="utf-8-sig", newline="") as file:
-        runs = [folder / name for row in csv.DictReader(file) if (name := row.get("run"))]
-    return [run for run in runs if read_summary(run)]
+    try:
+        rows = list(csv.DictReader(read_text(path).splitlines()))
+    except csv.Error as error:
+        raise UsageError(f"{path} is damaged ({error}). Delete it, and repeat the study's command.") from None
+    runs = {run.name: run for run in folder.iterdir() if run.is_dir()}
+    return [run for row in rows if (run := runs.get(row.get("run", ""))) and read_summary(run)]
+
+
+def _previews(groups: dict[str, list[Outcome]]) -> dict[str, Image.Image]:
+    """For each group, the first of its runs' last previews that can be read."""
+    pictures: dict[str, Image.Image] = {}
+    for group, members in groups.items():
+        for path in (member.preview for member in members if member.preview and group not in pictures):
+            try:
+                pictures[group] = Image.open(path).convert("RGB")
+            except (OSError, SyntaxError):
+                logger.warning(f"{path} is damaged, so {SAMPLES} leaves it out.")
+    return pictures
 
 
 def _grouped(rows: list[Outcome]) -> dict[str, list[Outcome]]:
@@ -119,27 +136,49 @@ def _scores(rows: list[Outcome]) -> dict[str, Scores]:
     return {row.run: row.scores for row in rows if row.scores}
 
 
-def _comparable_parts(rows: list[Outcome]) -> list[list[Outcome]]:
+def _comparable_groups(rows: list[Outcome]) -> dict[str, list[Outcome]]:
+    """The seeds that may be averaged. A group that was not scored alike is split, and names its seeds."""
+    groups: dict[str, list[Outcome]] = {}
+    for group, members in _grouped(rows).items():
+        subgroups = _gathered([[member] for member in members], vary=())
+        for seeds in subgroups:
+            numbers = ",".join(member.run.rpartition("-seed=")[2] for member in seeds)
+            name = group if len(subgroups) == 1 else f"{group}-seed={numbers}"
+            groups[name] = [replace(member, group=name) for member in seeds]
+    return groups
+
+
+def _comparable_parts(groups: dict[str, list[Outcome]]) -> list[list[Outcome]]:
     """Runs scored against different references, say, get separate tables."""
+    return _gathered(list(groups.values()), MAY_VARY)
+
+
+def _gathered(sets: list[list[Outcome]], vary: tuple[str, ...]) -> list[list[Outcome]]:
+    """Join those sets whose scores differ in no circumstance but `vary`."""
     parts: list[list[Outcome]] = []
-    for members in _grouped(rows).values():
-        fitting = next((part for part in parts if not differences(_scores(part + members), MAY_VARY)), None)
+    for members in sets:
+        fitting = next((part for part in parts if not differences(_scores(part + members), vary)), None)
         if fitting is None:
-            parts.append(members)
+            parts.append(list(members))
         else:
             fitting += members
     return parts
 
 
-def _spreadsheet(rows: list[Outcome]) -> str:
+def _why_apart(parts: list[list[Outcome]]) -> str:
+    if len(parts) == 1:
+        return ""
+    causes = differences(_scores([row for part in parts for row in part]), MAY_VARY)
+    return f"These tables cannot be compared: their scores differ in {', '.join(causes)}."
+
+
+def _spreadsheet(rows: list[Outcome]) -> bytes:
     names, varied = _columns(rows)
-    sheet = io.StringIO()
-    writer = csv.writer(sheet, lineterminator="\n")
-    writer.writerow(["run", *names, *varied, "status"])
+    lines: list[list[Any]] = [["run", *names, *varied, "status"]]
     for row in rows:
         settings = (values.get(row.run, "") for values in varied.values())
-        writer.writerow([row.run, *(row.numbers.get(name, "") for name in names), *settings, row.status])
-    return sheet.getvalue()
+        lines.append([row.run, *(row.numbers.get(name, "") for name in names), *settings, row.status])
+    return spreadsheet(lines)
 
 
 def _table(rows: list[Outcome]) -> str:

@@ -16,17 +16,22 @@ from torch import Tensor, nn
 import cafm
 from cafm.errors import UsageError, import_extra, require
 from cafm.evaluation import cache
+from cafm.files import require_not_url
 
 BATCH = 32
 
 
 class _Pretrained:
     network: Any
+    weights: Any
     size: int  # of the images that the network sees
 
     @cached_property
     def digest(self) -> str:
         return cache.digest(type(self).__name__, self.size, *self.network.state_dict().values())
+
+    def __post_init__(self) -> None:
+        require_not_url(self.weights or "")
 
     def __call__(self, samples: Tensor) -> dict[str, Tensor]:
         require(
@@ -112,6 +117,7 @@ class DINOv2(_Pretrained):
     metrics = ("Frechet", "PrecisionRecall", "KernelDistance")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.size > 0 and self.size % 14 == 0, "DINOv2.size must be a multiple of its patch, 14.")
 
     @cached_property

@@ -1,0 +1,65 @@
+"""Scores that follow from two files of statistics alone, and so need no extractor's weights."""
+
+from collections.abc import Sequence
+
+import torch
+
+from cafm.contracts.evaluation import Extractor, Metric
+from cafm.errors import require
+from cafm.evaluation.features import as_features
+from cafm.evaluation.samples import Samples
+from cafm.evaluation.scores import Scores
+from cafm.evaluation.yardstick import INCEPTION_WIDTH, describe_reference, scores_of
+from cafm.registry import make
+
+DISTANCES = {"moments": "Frechet", "spatial_moments": "SpatialFrechet"}
+
+
+def compare_statistics(
+    samples: Samples,
+    reference: Samples,
+    extractor: Extractor | None,
+    metrics: Sequence[Metric] | None,
+    rows: int,
+    device: torch.device,
+) -> Scores | None:
+    """None if the scores need more than the statistics that both files hold."""
+    shared = [
+        name for name in DISTANCES if all(f"{name}.mean" in side.statistics for side in (samples, reference))
+    ]
+    enough = all(_needs_only(metric, shared) for metric in metrics) if metrics else not samples.count
+    if "moments" not in shared or not enough or hasattr(extractor, "fit"):
+        return None
+    for name in shared:
+        ours, theirs = (len(side.statistics[f"{name}.mean"]) for side in (samples, reference))
+        require(
+            ours == theirs,
+            f"{samples.name} has statistics of {ours} features, but {reference.name} of {theirs}. "
+            "Compute both with one extractor.",
+        )
+    inception = len(samples.statistics["moments.mean"]) == INCEPTION_WIDTH
+    if extractor is None and inception:
+        extractor = make("Inception")
+    distance = getattr(extractor, "distance", "fd")
+    if inception != (distance == "fid"):  # they are not that extractor's
+        return None
+    for side in (samples, reference):
+        finite = all(tensor.isfinite().all() for tensor in side.statistics.values())
+        require(finite, f"The statistics in {side.name} are not all finite.")
+    generated, real = (
+        as_features(side.statistics, side.count or None, distance, device) for side in (samples, reference)
+    )
+    return scores_of(
+        samples,
+        metrics or [make(DISTANCES[name]) for name in shared],
+        generated,
+        real,
+        {"name": type(extractor).__name__ if extractor else "unknown", "settings": "", "digest": ""},
+        describe_reference(reference, rows),
+        device,
+    )
+
+
+def _needs_only(metric: Metric, fields: list[str]) -> bool:
+    needs = {*getattr(metric, "needs", ()), *getattr(metric, "needs_reference", ())}
+    return bool(needs) and needs <= set(fields)
