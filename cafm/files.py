@@ -126,15 +126,19 @@ def stamp(paths: Iterable[Path]) -> str:
 
 
 class CachedDigest:
-    """A SHA-256 digest of some files, kept in the cache for as long as their sizes and dates stay the same."""
+    """A digest of some files, kept in the cache for as long as their sizes and dates stay the same.
 
-    def __init__(self, purpose: str, paths: Iterable[Path]) -> None:
+    `form` is a regular expression that it matches: by default, that of SHA-256.
+    """
+
+    def __init__(self, purpose: str, paths: Iterable[Path], form: str = "[0-9a-f]{64}") -> None:
+        self.form = form.encode()
         self.path = cache_folder() / "digests" / f"{purpose}-{stamp(paths)}.txt"
 
     def read(self) -> str | None:
         """None if it is not there, or damaged."""
         with suppress(OSError):
-            if found := re.fullmatch(rb"[0-9a-f]{64}", self.path.read_bytes()):
+            if found := re.fullmatch(self.form, self.path.read_bytes()):
                 return found[0].decode()
         return None
 

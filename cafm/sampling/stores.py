@@ -21,7 +21,7 @@ from torch import Tensor
 
 from cafm.data.workers import default_workers
 from cafm.errors import require
-from cafm.files import replacing
+from cafm.files import flush_to_disk, move_over, replacing, scratch_folder
 from cafm.pictures import picture
 from cafm.sampling.record import ARCHIVE, GRID, IMAGES, Record
 
@@ -68,8 +68,10 @@ class ImageStore(Store):
 
     def add(self, indices: Sequence[int], samples: Tensor) -> None:
         threads = max(default_workers(), 4)  # much of the time is waiting for the disk
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(self._write, indices, samples))
+        names = [self._name(index) for index in indices]
+        # One scratch folder serves the batch: one for each image would double the time on disk.
+        with scratch_folder(self.result / names[0]) as scratch, ThreadPoolExecutor(threads) as pool:
+            list(pool.map(self._write, (scratch / name for name in names), samples))
 
     def read(self, indices: Sequence[int]) -> Tensor:
         pixels = np.stack(
@@ -86,9 +88,10 @@ class ImageStore(Store):
     def complete(self) -> bool:
         return not self.missing()
 
-    def _write(self, index: int, sample: Tensor) -> None:
-        with replacing(self.result / self._name(index)) as partial:
-            picture(sample).save(partial)
+    def _write(self, partial: Path, sample: Tensor) -> None:
+        picture(sample).save(partial)
+        flush_to_disk(partial)
+        move_over(partial, self.result / partial.name)
 
     def _name(self, index: int) -> str:
         return f"{index:0{max(6, len(str(self.record.count - 1)))}}.png"

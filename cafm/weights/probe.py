@@ -12,7 +12,9 @@ import torch
 from tensordict import TensorDict
 
 from cafm.errors import UsageError, require
-from cafm.registry import rebuild
+from cafm.files import CachedDigest
+from cafm.randomness import derive_seed
+from cafm.registry import rebuild, spec_of, written
 from cafm.weights.files import Stored
 from cafm.weights.tensors import require_match, tensors_of
 
@@ -36,8 +38,9 @@ def check_behaviour(stored: Stored, interpolant: str, remedy: str, **network_arg
         return
     if network.prediction != "velocity":
         return
-    network.load_state_dict({name: tensor.float() for name, tensor in stored.tensors.items()}, assign=True)
-    slope = _slope_at_pure_noise(network, stored.network["arguments"]["shape"])
+    # The test takes seconds for a large network, and a study reads its INIT once for each run.
+    cached = CachedDigest(f"slope-{derive_seed(written(network))}", stored.files, form=r"-?\d+\.\d{3}")
+    slope = float(cached.read() or cached.write(f"{_slope_at_pure_noise(network, stored):.3f}"))
     require(
         slope > -0.25,
         f"{stored.path} has SiT's tensors, but its output for pure noise is no velocity of SiT's. It may be a "
@@ -55,9 +58,10 @@ def check_behaviour(stored: Stored, interpolant: str, remedy: str, **network_arg
 
 
 @torch.no_grad()
-def _slope_at_pure_noise(network: Any, shape: tuple[int, ...]) -> float:
+def _slope_at_pure_noise(network: Any, stored: Stored) -> float:
     """Of the velocity against x. It is 0 where the two are hardly related, as with random weights."""
-    x = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    network.load_state_dict({name: tensor.float() for name, tensor in stored.tensors.items()}, assign=True)
+    x = torch.randn(2, *spec_of(network).arguments["shape"], generator=torch.Generator().manual_seed(0))
     velocity = network(x, torch.ones(2), TensorDict(label=torch.zeros(2, dtype=torch.long), batch_size=[2]))
     step, change = (x[0] - x[1]).flatten(), (velocity[0] - velocity[1]).flatten()  # E[data] cancels
     related = torch.cosine_similarity(step, change, dim=0).abs() > 0.5
