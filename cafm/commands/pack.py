@@ -49,8 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("latents").add_argument
     add("--vae", nargs="?", const=True, metavar="MODEL", help="store latents (default: SiT's sd-vae-ft-mse)")
     add("--vae-subfolder", metavar="NAME")
-    add("--vae-scale", type=float, metavar="X", help="as the run's VAE.scale (default: 0.18215)")
-    add("--vae-shift", type=float, metavar="X", help="as the run's VAE.shift (default: 0)")
+    add("--vae-scale", type=float, metavar="X", help="as the run's VAE.scale (default: the VAE's own)")
+    add("--vae-shift", type=float, metavar="X", help="as the run's VAE.shift (default: the VAE's own)")
     add(
         "--pipeline",
         metavar="MODEL",

@@ -66,6 +66,8 @@ class Codec(Protocol):
     Two methods are optional: `compress_and_encode(x)`, a shortcut for samples that are not stored compressed,
     and `signature()`, the JSON values in which shards and a run must agree (by default, all arguments).
     A codec or a conditioner may list under `inherited` the parameters that a run takes over from its INIT.
+    A codec may list under `inferred` those that it works out itself when they are None; they are stored as
+    its attributes of the same names give them. `digest` identifies its weights in samples and scores.
     """
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """Files of prompts, and the folder layouts that the scorers of GenEval and DPG-Bench read."""
 
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from PIL import Image
 
 from cafm.errors import UsageError, require
-from cafm.files import read_text, replacing, write_text
+from cafm.files import copy_file, read_text, replacing, write_text
 
 PER_PROMPT = 4  # in both benchmarks
 
@@ -41,8 +40,7 @@ class GenEval:
     def write(self, folder: Path, number: int, images: list[Path]) -> None:
         write_text(folder / f"{number:05}" / "metadata.jsonl", json.dumps(self.rows[number]))
         for turn, image in enumerate(images):
-            with replacing(folder / f"{number:05}" / "samples" / f"{turn:04}.png") as partial:
-                shutil.copyfile(image, partial)
+            copy_file(image, folder / f"{number:05}" / "samples" / f"{turn:04}.png")
 
 
 @dataclass

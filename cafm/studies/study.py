@@ -7,6 +7,7 @@ from pathlib import Path
 from cafm.config.config import Config
 from cafm.errors import UsageError, require
 from cafm.evaluation import Scores
+from cafm.evaluation.reports import report_files
 from cafm.files import write_text
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
@@ -14,6 +15,7 @@ from cafm.studies.plan import INIT, Job, Plan
 from cafm.studies.report import REPORT_FILES, Outcome, report
 from cafm.studies.scheduler import Scheduler, process_count
 from cafm.training.checkpoints import saved_checkpoints
+from cafm.training.compatibility import keep_inferred
 from cafm.training.experiment import Experiment
 from cafm.training.folder import CONFIG_FILE, ELSEWHERE, read_summary, require_same_run, saved_config
 from cafm.weights.files import MODEL_FILE
@@ -25,7 +27,11 @@ def train_study(config: Config, folder: Path, world: World) -> None:
     plan = Plan(config)
     for job in plan.jobs:
         job.starting_from(None).require_complete()
+    world.on_first(partial(plan.rename_signed_folders, folder))
     world.on_first(partial(_require_ours, plan, folder))
+    for job in plan.jobs:
+        if saved := world.on_first(partial(saved_config, folder / job.name)):
+            keep_inferred(job.config, saved)
     experiments = _rehearse(plan, folder, world)
     first = next(iter(experiments.values()))
     held_out = _score_held_out(plan, first, world)
@@ -53,10 +59,7 @@ def train_study(config: Config, folder: Path, world: World) -> None:
 def _require_ours(plan: Plan, folder: Path) -> None:
     require(not (folder / CONFIG_FILE).exists(), f"{folder} holds a single run. {ELSEWHERE}")
     begun = any((folder / job.name / CONFIG_FILE).exists() for job in plan.jobs)
-    for path in (folder / name for name in REPORT_FILES):
-        require(
-            begun or not path.exists(), f"{path} is not from this study, which would replace it. {ELSEWHERE}"
-        )
+    report_files(folder, "study", REPORT_FILES, begun).require_replaceable(REPORT_FILES, "this study")
 
 
 def _rehearse(plan: Plan, folder: Path, world: World) -> dict[str, Experiment]:

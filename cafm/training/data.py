@@ -10,7 +10,7 @@ from cafm.contracts.data import Codec, Conditioner, Source
 from cafm.data.signatures import check_codec, check_conditioner
 from cafm.errors import require
 from cafm.randomness import seeded
-from cafm.registry import settings, supply
+from cafm.registry import settings, spec_of, supply
 from cafm.weights.tensors import CPU
 
 
@@ -30,6 +30,12 @@ class Data:
         require(0 <= dropout <= 1, "Data.dropout must lie between 0 and 1.")
         self.source, self.codec, self.batch, self.dropout = source, codec, batch, dropout
         self.info = source.info
+        if (
+            self.info.codec
+            and self.info.codec["component"] == spec_of(codec).name
+            and hasattr(codec, "adopt")
+        ):
+            codec.adopt(self.info.codec["arguments"])
         check_codec(self.info, codec)
         self.shape = tuple(codec.shape(self.info.shape))
         self.conditioner: Conditioner = supply(

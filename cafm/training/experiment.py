@@ -21,7 +21,7 @@ from cafm.generator import Generator
 from cafm.model import Model
 from cafm.randomness import seeded
 from cafm.registry import component_of, components, supply
-from cafm.training.compatibility import check_combination, check_default_data, check_start
+from cafm.training.compatibility import check_combination, check_default_data, check_start, record_inferred
 from cafm.training.settings import Data, Execution, Optimizer, Run
 from cafm.weights.files import Stored, card_of, read_weights
 from cafm.weights.load import generator_description
@@ -122,6 +122,7 @@ def assemble(
     with config.applied():
         start = _read_start(config, resumed, start)
         data: Data = gin.get_configurable("Data")()
+        record_inferred(config, data.codec)
         if data.info.count and Key("", "epoch", "steps") not in config.bindings:
             gin.bind_parameter("epoch.steps", data.info.count / data.batch)
         run: Run = gin.get_configurable("Run")()

@@ -14,6 +14,7 @@ from cafm.parallel.world import World
 from cafm.randomness import seeded
 from cafm.training import folder as files
 from cafm.training.checkpoints import Checkpoints, Progress, saved_checkpoints
+from cafm.training.compatibility import keep_inferred
 from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.loop import run_loop
@@ -27,6 +28,8 @@ def train_run(config: Config, folder: Path, world: World, strict: bool = True) -
     """A study passes `strict=False`, since it judges its runs' bindings and lengths together."""
     config.require_complete()
     saved, resuming = world.on_first(lambda: (files.saved_config(folder), bool(saved_checkpoints(folder))))
+    if saved:
+        keep_inferred(config := config.copy(), saved)
     experiment = assemble(config, saved if resuming else None, strict)
     description = outline(experiment, world.size)  # refuses a batch that the ranks cannot share
     effective = experiment.usage.effective()

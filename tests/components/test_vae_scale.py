@@ -96,3 +96,23 @@ def test_a_decoder_that_was_replaced_is_loaded_again(configured):
     shutil.rmtree(sampling.decoder)
     configured(scaling_factor=0.5)
     assert sampling.decoding(cafm.make("VAE")).scale == 0.5
+
+
+def test_a_run_keeps_the_scale_that_it_began_with(configured, tmp_path):
+    """cafm 0.1.0 wrote Stable Diffusion's scale into the configuration of a run on any VAE."""
+    vae = configured(scaling_factor=0.36)
+    run_on(vae, tmp_path, "VAE.scale=0.18215")
+    assert cafm.load(run_on(vae, tmp_path, "STEPS=2")).codec.scale == 0.18215
+    with pytest.raises(UsageError, match=r"VAE\.scale was 0\.18215 and is now 0\.36"):
+        run_on(vae, tmp_path, "STEPS=3", "VAE.scale=0.36")
+
+
+@pytest.mark.parametrize(("options", "scale"), [([], 0.36), (["--vae-scale=0.18215"], 0.18215)])
+def test_a_run_takes_and_records_the_scale_of_its_shards(configured, tmp_path, options, scale):
+    vae = configured(scaling_factor=0.36)
+    np.save(tmp_path / "x.npy", IMAGES.numpy())
+    assert pack(tmp_path / "x.npy", tmp_path / "latents", "--vae", vae, *options) == 0
+    run = run_on(vae, tmp_path, data="latents")
+    assert (
+        cafm.load(run).codec.scale == scale and f"VAE.scale = {scale}\n" in (run / "config.gin").read_text()
+    )
