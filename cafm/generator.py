@@ -2,13 +2,17 @@
 
 from typing import get_args
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.contracts.flow import Interpolant, Prediction
 from cafm.errors import UsageError, require
 
-FLOOR = 0.05  # JiT's bound on the divisor that turns a prediction into a velocity
+# A predicted sample is divided by σ to give a velocity, and predicted noise by α. Both can reach 0.
+FLOOR = 0.05  # JiT's lower bound on that divisor
+SINGULAR = 1e-6  # a divisor below this counts as 0
+MARGIN = 0.005  # how far inside the path the velocity is then taken
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
@@ -30,7 +34,11 @@ def one_each(values: Tensor, like: Tensor) -> Tensor:
 
 
 class Generator(nn.Module):
-    """u = G(x_t, t, condition), an estimate of dx/dt."""
+    """u = G(x_t, t, condition), an estimate of dx/dt.
+
+    A perfect prediction of any kind gives the true velocity, unless a network that predicts the data
+    declares a `floor`. As in JiT, it is then divided by at least that, and slows down where σ is smaller.
+    """
 
     def __init__(self, network: nn.Module, interpolant: Interpolant) -> None:
         super().__init__()
@@ -41,8 +49,14 @@ class Generator(nn.Module):
             self.prediction in get_args(Prediction),
             f"{type(network).__name__}.prediction must be one of {get_args(Prediction)}.",
         )
+        self.floor = getattr(network, "floor", 0.0) if self.prediction == "data" else 0.0
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, *target: Tensor) -> Tensor:
+        # A jump to a target time has no true velocity: the network learns whatever this conversion needs.
+        floor = self.floor or (FLOOR if target else 0.0)
+        if self.prediction != "velocity" and not floor:
+            # At the path's end, the prediction says nothing about the velocity.
+            t = torch.where(self._divisor(t) < SINGULAR, t.clamp(MARGIN, 1 - MARGIN), t)
         output = self.network(x, t, condition, *target).to(x.dtype)
         if output.shape != x.shape:  # it would broadcast, and train on nonsense
             raise UsageError(
@@ -54,12 +68,20 @@ class Generator(nn.Module):
         alpha, sigma, d_alpha, d_sigma = self.interpolant(per_sample(t, x))
         determinant = alpha * d_sigma - d_alpha * sigma
         if self.prediction == "data":
-            return (d_sigma * x - determinant * output) / sigma.clamp(min=FLOOR)
-        return (d_alpha * x + determinant * output) / alpha.clamp(min=FLOOR)
+            return (d_sigma * x - determinant * output) / sigma.clamp(min=floor)
+        return (d_alpha * x + determinant * output) / alpha.clamp(min=floor)
 
-    def attainable(self, velocity: Tensor, t: Tensor) -> Tensor:
-        """What `forward` gives for a perfect prediction: less than `velocity` where the floor acts."""
+    def damped(self, predicted: Tensor, true: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """G's velocity and the true one, as a loss should compare them.
+
+        Where the divisor is small, it magnifies the network's error without bound. Both velocities are
+        scaled down there by one factor, so they still agree exactly when the prediction is perfect.
+        """
         if self.prediction == "velocity":
-            return velocity
-        alpha, sigma, _, _ = self.interpolant(per_sample(t, velocity))
-        return velocity * ((sigma if self.prediction == "data" else alpha) / FLOOR).clamp(max=1)
+            return predicted, true
+        factor = per_sample((self._divisor(t) / (self.floor or FLOOR)).clamp(0, 1), true)
+        return (predicted if self.floor else factor * predicted), factor * true
+
+    def _divisor(self, t: Tensor) -> Tensor:
+        alpha, sigma, _, _ = self.interpolant(t)
+        return sigma if self.prediction == "data" else alpha

@@ -165,9 +165,10 @@ def _plain(value: Any) -> Any:
 @contextmanager
 def _evaluating(module: nn.Module) -> Iterator[None]:
     """Dropout would make a sample depend on its batch."""
-    training = module.training
+    modes = {part: part.training for part in module.modules()}
     module.eval()
     try:
         yield
     finally:
-        module.train(training)
+        for part, training in modes.items():  # `train()` would also thaw the parts that were frozen
+            part.training = training

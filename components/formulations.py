@@ -5,10 +5,11 @@ from typing import Literal
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 import cafm
 from cafm.contracts.training import NetworkBuilder, Verdict
-from cafm.derivatives import dot, forward_mode, reverse_mode
+from cafm.derivatives import INTERACTING, dot, forward_mode, reverse_mode
 from cafm.errors import require
 from cafm.generator import one_each
 
@@ -25,19 +26,26 @@ class JVP(nn.Module):
         super().__init__()
         self.network = build.discriminator()
         self.mode = mode
-        require(
-            mode == "forward" or not any("BatchNorm" in type(m).__name__ for m in self.network.modules()),
-            "Reverse mode needs a discriminator that treats samples independently, and this one has "
-            "BatchNorm. Use another norm, or set JVP.mode = 'forward'.",
-        )
-        torch.func.replace_all_batch_norm_modules_(self.network)  # D never uses running statistics
+        norms = [m for m in self.network.modules() if isinstance(m, _BatchNorm) and not _is_frozen(m)]
+        require(mode == "forward" or not norms, f"{INTERACTING} It has a BatchNorm that is not frozen.")
+        for norm in norms:  # forward mode cannot update statistics, and a norm in training never reads them
+            torch.func.replace_all_batch_norm_modules_(norm)
+        self.unchecked = True
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor) -> Verdict:
-        differentiate = reverse_mode if self.mode == "reverse" else forward_mode
-        logits, potential = differentiate(self.network, x, t, condition, velocities)
+        if self.mode == "forward":
+            logits, potential = forward_mode(self.network, x, t, condition, velocities)
+        else:
+            logits, potential = reverse_mode(self.network, x, t, condition, velocities, self.unchecked)
+            self.unchecked = False
         potential = one_each(potential, x)
         # No derivative depends on D's last bias, and DDP waits for a gradient of every parameter.
         return Verdict(logits.to(x.dtype) + 0 * potential, potential)
+
+
+def _is_frozen(norm: _BatchNorm) -> bool:
+    """Whether it applies stored statistics, which makes it a fixed function of each sample."""
+    return not norm.training and norm.running_mean is not None
 
 
 @cafm.register("formulation")

@@ -9,6 +9,7 @@ import cafm
 from cafm.sampling.field import GuidedField
 from cafm.sampling.share import Share
 from tests.gaussians import gaussian_model
+from tests.helpers import FIXTURES
 
 
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
@@ -78,3 +79,9 @@ def test_classes_may_come_as_numbers_of_numpy_or_torch():
 def test_mistakes_from_python_are_named(mistake, message):
     with pytest.raises(cafm.UsageError, match=message):
         mistake(gaussian_model())
+
+
+def test_sampling_leaves_a_loaded_model_in_evaluation_mode():
+    model = cafm.load(FIXTURES / "run_v1")
+    model.sample([None])
+    assert not any(module.training for module in model.generator.network.modules())

@@ -33,7 +33,11 @@ def contest(name, mode, path="whole", shortcut=True):
     regularizers = [cafm.make("Centering", weight=0.001), cafm.make("OptimalTransport", weight=0.01)]
     formulation = partial(cafm.registry.find("JVP").cls, mode=mode)
     objective = cafm.make(
-        "CAFM", formulation=formulation, contrastive=cafm.make("LeastSquares"), regularizers=regularizers
+        "CAFM",
+        damp_real=False,
+        formulation=formulation,
+        contrastive=cafm.make("LeastSquares"),
+        regularizers=regularizers,
     )
     models = objective.models(TinyBuilder(name, shortcut=shortcut))
     for player, model in models.items():

@@ -61,7 +61,7 @@ def check_network(network: Any, **arguments: Any) -> None:
 
 def _check_instance(network: nn.Module, known: dict[str, Any]) -> None:
     expect(isinstance(network, nn.Module), "it must be a torch.nn.Module.")
-    network = perturbed(copy.deepcopy(network).to(CPU, torch.float64).requires_grad_().train())
+    network = perturbed(copy.deepcopy(network).to(CPU, torch.float64).requires_grad_())
     x = torch.randn(BATCH, *known["shape"], dtype=torch.float64)
     t = torch.linspace(0.2, 0.8, BATCH, dtype=torch.float64)
     condition = known.get("condition")

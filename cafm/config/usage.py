@@ -10,7 +10,17 @@ from typing import Any
 import gin
 
 from cafm.config.config import Config
-from cafm.config.syntax import Binding, Key, Macro, Reference, as_lists, links, read_bindings, unsigned
+from cafm.config.syntax import (
+    SHIPPED,
+    Binding,
+    Key,
+    Macro,
+    Reference,
+    as_lists,
+    links,
+    read_bindings,
+    unsigned,
+)
 from cafm.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.errors import suggest
 from cafm.registry import components
@@ -109,7 +119,7 @@ class Usage:
         return names
 
 
-def differences(saved: Config, current: Config) -> list[str]:
+def differences(saved: Config, current: Config, ignored: Iterable[Key] = ()) -> list[str]:
     """What makes two effective configurations different runs. The number of steps is left to the caller."""
 
     def settings(config: Config) -> dict[Key, str]:
@@ -117,13 +127,22 @@ def differences(saved: Config, current: Config) -> list[str]:
         return {binding.key: _comparable(config.resolve(binding, keep=["STEPS"])) for binding in relevant}
 
     old, new = settings(saved), settings(current)
-    newer_defaults = {key for key in new.keys() - old.keys() if current.bindings[key].origin == DEFAULT}
-    changed = (key for key in sorted({*old, *new} - newer_defaults) if old.get(key) != new.get(key))
+    # A saved configuration lists every parameter, so it lacks only those that were added to cafm since.
+    known = {(key.name, key.parameter) for key in old}
+    added = {key for key in new if (key.name, key.parameter) not in known and _is_ours(current.bindings[key])}
+    compared = sorted({*old, *new} - added - set(ignored))
+    changed = (key for key in compared if old.get(key) != new.get(key))
     return [f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}" for key in changed]
 
 
+def _is_ours(binding: Binding) -> bool:
+    """Whether a value is a default, or comes from a shipped file that the run's own file includes."""
+    shipped = binding.included and binding.file and binding.file.resolve().is_relative_to(SHIPPED)
+    return binding.origin == DEFAULT or bool(shipped)
+
+
 def _comparable(value: Any) -> str:
-    """One file has many spellings, and a URL many signatures."""
+    """A value as text, ignoring how a path is spelt and a URL's access token."""
     is_path = isinstance(value, str) and os.path.exists(value)  # noqa: PTH110 (it never raises)
     return repr(str(Path(value).resolve()) if is_path else as_lists(unsigned(value)))
 

@@ -9,6 +9,12 @@ from torch import Tensor, nn
 from cafm.contracts.training import Verdict
 from cafm.derivatives import staged
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
+from cafm.errors import require
+
+INTERACTING = (
+    "Reverse mode needs a discriminator that treats samples independently. "
+    "Set JVP.mode = 'forward' for this one."
+)
 
 
 def dot(field: Tensor, velocities: Tensor) -> Tensor:
@@ -17,11 +23,12 @@ def dot(field: Tensor, velocities: Tensor) -> Tensor:
 
 
 def reverse_mode(
-    network: nn.Module, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor
+    network: nn.Module, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor, check: bool = False
 ) -> Verdict:
     """One backward pass gives D's gradient, and each logit is a dot product with it.
 
     When D is frozen that gradient is a constant, so no second derivative is prepared.
+    `check` spends another pass on refusing a D whose samples interact. That waits for a GPU.
     """
     second_order = torch.is_grad_enabled() and any(p.requires_grad for p in network.parameters())
     x, t = x.detach().requires_grad_(), t.detach().requires_grad_()
@@ -30,11 +37,22 @@ def reverse_mode(
     else:
         with torch.enable_grad(), twice_differentiable() if second_order else nullcontext():
             potential = network(x, t, condition)
+        if check:
+            _require_independent(potential, x)
         ones = torch.ones_like(potential)  # samples are independent, so the sum's gradient is each one's
         by_x, by_t = torch.autograd.grad(
             potential, (x, t), ones, create_graph=second_order, materialize_grads=True
         )
     return Verdict(dot(by_x, velocities) + by_t, potential if second_order else potential.detach())
+
+
+def _require_independent(potential: Tensor, x: Tensor) -> None:
+    if type(x) is not Tensor or not potential.ndim:  # a fake tensor has no values; a scalar is refused later
+        return
+    first = torch.zeros_like(potential)
+    first[0] = 1
+    (slopes,) = torch.autograd.grad(potential, x, first, retain_graph=True, materialize_grads=True)
+    require(not slopes[1:].nan_to_num().any(), f"{INTERACTING} One sample's value depends on the others.")
 
 
 def forward_mode(

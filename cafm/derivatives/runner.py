@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cafm.derivatives import attention
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
+from cafm.derivatives.structure import structure_of
 from cafm.derivatives.tracing import Function, Halves, trace, trace_halves
 from cafm.network import Carry, advance, partially
 
@@ -39,7 +40,8 @@ class StageRunner(nn.Module):
         self.compiled = compiled
         self.sharded = sharded
         self.names = list(_weights(wrapped_stage))
-        self.structure = tuple(map(_settings, wrapped_stage.modules()))
+        self.structure = structure_of(wrapped_stage)
+        self.parts = tuple(wrapped_stage.modules())
 
     def forward(
         self, *tensors: Tensor, task: Task = "plain", active: Sequence[bool] = (), second_order: bool = False
@@ -102,7 +104,8 @@ class StageRunner(nn.Module):
         device = tensors[-1].device
         fused_attention = torch.backends.cuda.flash_sdp_enabled()  # the CPU obeys this flag too
         autocast = torch.is_autocast_enabled(device.type)
-        circumstances = device, autocast, fused_attention, self.training, self.compiled
+        training = tuple(part.training for part in self.parts)
+        circumstances = device, autocast, fused_attention, training, self.compiled
         key = self.structure, purpose, circumstances, tuple((t.shape, t.stride(), t.dtype) for t in tensors)
         if key not in _PROGRAMS:
             _PROGRAMS[key] = build()
@@ -161,10 +164,3 @@ def _run(function: Callable[..., Any], tensors: Carry, recompute: bool) -> Any:
 
 def _weights(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
-
-
-def _settings(module: nn.Module) -> tuple[type, str]:
-    """What a trace of `module` may depend on, apart from its tensors."""
-    plain = (bool, int, float, str, tuple, type(None))
-    values = ((name, value) for name, value in vars(module).items() if isinstance(value, plain))
-    return type(module), repr([(name, value) for name, value in values if name != "training"])

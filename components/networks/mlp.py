@@ -11,6 +11,7 @@ import cafm
 from cafm.components.networks.layers import WAVES, Norm, make_norm, waves
 from cafm.contracts.flow import Output, Prediction
 from cafm.errors import require
+from cafm.generator import FLOOR
 from cafm.network import Carry, Stage, StagedNetwork
 
 
@@ -20,6 +21,7 @@ class MLP(StagedNetwork):
 
     readout = ("readout_layer.",)
     label_table = "label_embedding.weight"
+    floor = FLOOR
 
     def __init__(
         self,

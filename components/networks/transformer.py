@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from cafm.components.networks.layers import Block, LabelEmbedder, TimeEmbedder, geometric_rates
 from cafm.errors import require
+from cafm.generator import FLOOR
 from cafm.network import StagedNetwork
 
 
 class Transformer(StagedNetwork):
     readout = ("final_layer.",)
     label_table = "y_embedder.embedding_table.weight"
+    floor = FLOOR
     pos_embed: Tensor
 
     def __init__(

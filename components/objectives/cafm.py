@@ -24,16 +24,21 @@ from cafm.registry import supply
 
 @cafm.register("objective")
 class CAFM(Adversarial):
-    """D tells the conditional velocity v from G's velocity u at the same x_t (Eqs. 25 and 26)."""
+    """D tells the conditional velocity v from G's velocity u at the same x_t (Eqs. 25 and 26).
+
+    Near the end of the path, a predicted sample or noise gives a damped u, and v is damped to match.
+    `damp_real=False` leaves v alone, as the paper does for JiT. D can then tell even a perfect G from the data.
+    """
 
     def __init__(
         self,
         formulation: Callable[..., nn.Module],
         contrastive: Contrastive,
         regularizers: Sequence[Regularizer] = (),
+        damp_real: bool = True,
     ) -> None:
         super().__init__(contrastive, regularizers)
-        self.formulation = formulation
+        self.formulation, self.damp_real = formulation, damp_real
 
     def models(self, build: NetworkBuilder) -> dict[str, nn.Module]:
         return {GENERATOR: build.generator(), DISCRIMINATOR: supply(self.formulation, build=build)}
@@ -43,8 +48,8 @@ class CAFM(Adversarial):
         t, condition = batch.t, batch.condition
         x_t, real = interpolate(generator.interpolant, batch.x, batch.noise, t)
         with torch.set_grad_enabled(player == GENERATOR):
-            fake = generator(x_t, t, condition)
-        candidates = torch.stack([real, fake])
+            fake, damped = generator.damped(generator(x_t, t, condition), real, t)
+        candidates = torch.stack([damped if self.damp_real else real, fake])
         logits, potential = discriminator(x_t, t, condition, candidates)
 
         def rescore(others: Tensor) -> Tensor:

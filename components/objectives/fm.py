@@ -35,7 +35,8 @@ class FM:
     def __call__(self, player: str, models: Mapping[str, Any], batch: Batch, step: int) -> Losses:
         generator = models[GENERATOR]
         x_t, velocity = interpolate(generator.interpolant, batch.x, batch.noise, batch.t)
-        error = generator(x_t, batch.t, batch.condition) - generator.attainable(velocity, batch.t)
+        predicted, velocity = generator.damped(generator(x_t, batch.t, batch.condition), velocity, batch.t)
+        error = predicted - velocity
         if self.factor is not None:
             self.factor = self.factor.to(error)
             error = (error.movedim(1, -1)[..., None] * self.factor).sum(-2).movedim(-1, 1)  # M = LLᵀ

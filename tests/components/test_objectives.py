@@ -8,6 +8,7 @@ from cafm.components.objectives.afm import GradientNormalizer
 from cafm.contracts.data import Cursor
 from cafm.contracts.training import Batch, Losses
 from cafm.generator import Generator
+from cafm.registry import find
 from cafm.training.costs import parameter_count
 from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, TINY, TinyBuilder, labels, randomized, trainer_for
 
@@ -173,3 +174,50 @@ def test_every_variant_trains_every_network(variant, network):
     for name, player in trainer.players.items():
         moved = sum((p != old).sum() for p, old in zip(player.model.parameters(), before[name], strict=True))
         assert moved > parameter_count(player.model) / 2
+
+
+@pytest.mark.parametrize(("prediction", "floor"), [("data", 0.05), ("data", 0), ("noise", 0)])
+def test_d_cannot_tell_a_perfect_generator_from_the_data(prediction, floor):
+    batch = batch_for("MLP")
+    batch = batch._replace(t=torch.linspace(0, 1, len(batch.t)).clamp(0.01, 0.99))
+
+    class Oracle(nn.Module):
+        def forward(self, x, t, condition):
+            return batch.x if prediction == "data" else batch.noise
+
+    def gap(**options):
+        objective = make("CAFM", formulation=find("JVP").cls, contrastive=make("Hinge"), **options)
+        models = objective.models(TinyBuilder("MLP")) | {"generator": Generator(Oracle(), make("Linear"))}
+        statistics = objective("discriminator", models, batch, 0).statistics
+        return abs(statistics["logit_real"] - statistics["logit_fake"])
+
+    Oracle.prediction, Oracle.floor = prediction, floor
+    torch.manual_seed(0)
+    assert gap() < 1e-5 < 1e-3 < gap(damp_real=False)
+
+
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_a_frozen_batch_norm_keeps_its_statistics(mode):
+    class Normed(nn.Sequential):
+        def forward(self, x, t, condition):
+            return super().forward(x).square().sum(1)
+
+    norm = nn.BatchNorm1d(3, eps=0.5).eval()
+    norm.running_mean.fill_(3)
+    builder = TinyBuilder("MLP")
+    builder.discriminator = lambda: Normed(norm)
+    x, w, t, condition, *_ = batch_for("MLP")
+    logits = make("JVP", build=builder, mode=mode)(x, t, condition, w[None]).logits[0]
+    torch.testing.assert_close(logits, (2 * (x - 3) / 1.5 * w).sum(1))
+
+
+def test_reverse_mode_refuses_any_discriminator_whose_samples_interact():
+    class MinibatchDeviation(nn.Linear):
+        def forward(self, x, t, condition):
+            return super().forward(x + x.std(0))[:, 0]
+
+    builder = TinyBuilder("MLP")
+    builder.discriminator = lambda: MinibatchDeviation(3, 1)
+    x, w, t, condition, *_ = batch_for("MLP")
+    with pytest.raises(UsageError, match="depends on the others"):
+        make("JVP", build=builder)(x, t, condition, w[None])

@@ -63,8 +63,29 @@ def test_a_perfect_prediction_of_any_kind_gives_the_velocity(path, prediction):
 
     Oracle.prediction = prediction
     generator = Generator(Oracle(), make(path))
-    torch.testing.assert_close(generator(x_t, t, None)[1:3], velocity[1:3])
-    torch.testing.assert_close(generator(x_t, t, None), generator.attainable(velocity, t))
+    torch.testing.assert_close(generator(x_t, t, None), velocity)
+    Oracle.floor = 0.05
+    for each in (generator, Generator(Oracle(), make(path))):
+        torch.testing.assert_close(*each.damped(each(x_t, t, None), velocity, t))
+
+
+@pytest.mark.parametrize("path", ["Linear", "GVP", "VP"])
+@pytest.mark.parametrize("prediction", ["data", "noise"])
+def test_the_best_prediction_gives_the_marginal_velocity_up_to_both_ends(path, prediction):
+    data, interpolant = make("Mixture", means=[[3.0]], deviation=1.0), make(path)
+
+    class Best(torch.nn.Module):
+        def forward(self, x, t, condition):
+            alpha, sigma, _, _ = interpolant(t[:, None])
+            residual = (x - 3 * alpha) / (alpha**2 + sigma**2)
+            return sigma * residual if prediction == "noise" else 3 + alpha * residual
+
+    Best.prediction = prediction
+    t = torch.tensor([0, 0.01, 0.5, 0.9, 0.99, 1], dtype=torch.float64)
+    x = torch.ones(6, 1, dtype=torch.float64)
+    actual, expected = Generator(Best(), interpolant)(x, t, None), data.velocity(interpolant, x, t)
+    torch.testing.assert_close(actual[1:-1], expected[1:-1])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0.04)  # a limit, where the divisor is 0
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,19 @@
 """Both modes against finite differences, in float64."""
 
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import cafm
 from cafm.derivatives import attention, forward_mode, reverse_mode, runner
 from cafm.derivatives.staged import prepare
+from cafm.derivatives.structure import structure_of
 from tests.helpers import TINY, TinyBuilder, labels, randomized, relative_error
+from tests.zimage import TINY_ZIMAGE
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 MODES = {"reverse": reverse_mode, "forward": forward_mode}
@@ -131,3 +138,41 @@ def test_ddp_does_not_cut_compiled_blocks(monkeypatch):
     prepare(network, recompute=False, compiled=True)
     network(torch.zeros(2, 3), torch.zeros(2), labels([0, 1]))
     assert seen == [False, False] and torch._dynamo.config.optimize_ddp
+
+
+class Configured(nn.Module):
+    def __init__(self, setting, read):
+        super().__init__()
+        self.layer, self.setting, self.read = nn.Linear(8, 8), setting, read
+
+    def forward(self, h, c):
+        return self.read(self.setting) * self.layer(h + c).tanh()
+
+
+@pytest.mark.parametrize(
+    ("wrap", "read"),
+    [
+        (lambda n: {"scale": n}, lambda setting: setting["scale"]),
+        (lambda n: [[n]], lambda setting: setting[0][0]),
+        (lambda n: {n}, min),
+        (lambda n: SimpleNamespace(scale=n), lambda setting: setting.scale),
+        (lambda n: type("Options", (), {"scale": n})(), lambda setting: setting.scale),
+        (lambda n: lambda: n, lambda setting: setting()),
+        (lambda n: partial(float, n), lambda setting: setting()),
+        (lambda n: torch.tensor([n]), lambda setting: setting),
+        (lambda n: np.array([n]), lambda setting: float(setting[0])),
+    ],
+)
+def test_blocks_that_differ_in_any_attribute_get_graphs_of_their_own(wrap, read):
+    network = TinyBuilder("MLP").discriminator()
+    network.blocks = nn.ModuleList(Configured(wrap(n), read) for n in (1.0, 2.0))
+    inputs = torch.randn(2, 3), torch.rand(2), labels([0, 1]), torch.randn(1, 2, 3)
+    expected = reverse_mode(network, *inputs)
+    prepare(network, recompute=False, compiled=False)
+    torch.testing.assert_close(reverse_mode(network, *inputs), expected)
+
+
+def test_equal_settings_and_z_images_blocks_still_share():
+    first, second = (Configured({"scale": [1.0]}, min) for _ in range(2))
+    assert structure_of(first) == structure_of(second)
+    assert len(set(map(structure_of, cafm.make("ZImage", **TINY_ZIMAGE).layers))) == 1
