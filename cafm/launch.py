@@ -15,11 +15,15 @@ Files = str | Path | Sequence[str | Path]
 
 
 def train(
-    gin: Files, overrides: Sequence[str] | Mapping[str, Any] = (), out: str | Path | None = None
+    gin: Files,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    out: str | Path | None = None,
+    accept: str | Sequence[str] = (),
 ) -> Path:
     """Run or resume what gin files describe, a single run or a study, and return its folder.
 
     `overrides` are "NAME=VALUE" texts as for `--set`, or a dictionary of names and values.
+    `accept` names inputs, such as "DATA", with which to resume although their content has changed.
     """
     files = [gin] if isinstance(gin, str | Path) else list(gin)
     require(
@@ -31,7 +35,8 @@ def train(
     config = Config.load(files, overrides)
     folder = Path(out).expanduser() if out else Path("runs", "+".join(map(_run_name, files)))
     with joined() as world:
-        (train_study if is_study(config) else train_run)(config, folder, world)
+        start = train_study if is_study(config) else train_run
+        start(config, folder, world, accept=[accept] if isinstance(accept, str) else accept)
     return folder
 
 

@@ -14,6 +14,9 @@ class GeneratorOnly:
     def __call__(self, step: int) -> str:
         return GENERATOR
 
+    def updates(self, steps: int) -> dict[str, int]:
+        return {GENERATOR: steps}
+
 
 @cafm.register("schedule")
 class Alternating:
@@ -35,3 +38,11 @@ class Alternating:
             if step >= start:
                 return GENERATOR if (step - start) % (ratio + 1) == ratio else DISCRIMINATOR
         return DISCRIMINATOR
+
+    def updates(self, steps: int) -> dict[str, int]:
+        ends = [*(start for start, _ in self.phases[1:]), steps]
+        generator = sum(
+            max(0, min(end, steps) - start) // (ratio + 1)
+            for (start, ratio), end in zip(self.phases, ends, strict=True)
+        )
+        return {GENERATOR: generator, DISCRIMINATOR: steps - generator}

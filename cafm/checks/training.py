@@ -1,6 +1,7 @@
 """Checks of objectives and their parts, on a tiny MLP."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -130,6 +131,11 @@ def check_schedule(schedule: Any) -> None:
     players = [schedule(step) for step in STEPS]
     expect(all(isinstance(player, str) for player in players), 'it must return a name such as "generator".')
     _expect_pure(schedule, players)
+    if hasattr(schedule, "updates"):
+        claimed, counted = +Counter(schedule.updates(1000)), Counter(map(schedule, range(1000)))
+        expect(
+            claimed == counted, f"updates(1000) gives {dict(claimed)}, but its steps give {dict(counted)}."
+        )
 
 
 def check_curve(curve: Any) -> None:

@@ -30,7 +30,11 @@ def value_at(setting: float | Curve, step: int) -> float:
 
 @runtime_checkable
 class Schedule(Protocol):
-    """step (from 0) → the name of the player that it updates. A pure function."""
+    """step (from 0) → the name of the player that it updates. A pure function.
+
+    An optional `updates(steps)` gives each player's number of updates in that many steps. Without it, the
+    numbers that a very long run announces are estimates.
+    """
 
     def __call__(self, step: int) -> str: ...
 

@@ -58,10 +58,15 @@ class Evaluation:
         self.seed, self.every, self.best, self.batch = seed, every, best, batch
         self.reference_rows = reference_rows
         self._yardsticks: dict[tuple[int, ...], Yardstick] = {}
+        self._references: dict[tuple[int | None, int | None], Samples] = {}
 
     def check(self, shape: tuple[int, ...], device: torch.device) -> str:
         """Refuse a reference or an extractor that cannot score such samples. Gives the reference's name."""
         return self._yardstick(shape, device).source.name
+
+    def reference_digest(self, shape: tuple[int, ...]) -> str:
+        """Identify the reference by its content, as it is read for samples of this shape."""
+        return self._reference(shape, shape[0] if is_image(shape) else None).digest()
 
     def prepare(self, model: Model) -> str:
         """Do now what `score` does only once, so that a missing file stops a run at its start.
@@ -143,4 +148,6 @@ class Evaluation:
         if self.reference is None:
             raise UsageError("Set Evaluation.reference to the real samples, or to their statistics.")
         size = shape[1] if is_image(shape) and shape[1] == shape[2] else None
-        return open_samples(self.reference, size, channels, self.samples)
+        if (size, channels) not in self._references:  # opening a stream reads all of it
+            self._references[size, channels] = open_samples(self.reference, size, channels, self.samples)
+        return self._references[size, channels]

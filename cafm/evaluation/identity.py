@@ -85,11 +85,17 @@ def _with_inner(values: Any) -> list[Any]:
 
 @cache  # the code that runs stays the same, even if its file is edited meanwhile
 def _code_of_class(cls: type) -> str:
+    files = source_files(cls)
+    return digest(*sorted(map(normalized_source, files))) if files else ""
+
+
+def source_files(cls: type) -> set[Path]:
+    """The user's file that defines a class, and the files beside it that it imports."""
     name, root = cls.__module__, _source(inspect.getmodule(cls))
     if name.partition(".")[0] in ("cafm", "__main__", *sys.stdlib_module_names):
-        return ""
+        return set()
     if root is None or {"site-packages", "dist-packages"} & set(root.parts):
-        return ""
+        return set()
     sources, pending = {root}, [sys.modules[name]]
     while pending:
         for value in list(vars(pending.pop()).values()):
@@ -99,13 +105,14 @@ def _code_of_class(cls: type) -> str:
             if module and source and source.parent == root.parent and source not in sources:
                 sources.add(source)
                 pending.append(module)
-    return digest(*sorted(map(_normalized, sources)))
+    return sources
 
 
-def _normalized(source: Path) -> str:
+def normalized_source(source: Path) -> str:
+    """A Python file's code, without its comments and its formatting."""
     try:
         return ast.unparse(ast.parse(source.read_bytes()))
-    except SyntaxError:  # it is being edited
+    except (SyntaxError, ValueError):  # it is being edited
         return repr(source.read_bytes())
 
 

@@ -3,7 +3,7 @@
 import gc
 import logging
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import gin
 
 from cafm.config.config import Config
 from cafm.config.syntax import Reference, links
-from cafm.errors import Diverged, Interrupted
+from cafm.errors import Diverged
 from cafm.parallel.world import World
 from cafm.registry import components
 from cafm.studies.plan import Job, Plan
@@ -19,14 +19,14 @@ from cafm.studies.worker import Worker
 from cafm.threads import available_threads, set_by_user, sharing_threads, thread_count
 from cafm.training.costs import step_work
 from cafm.training.experiment import Experiment
-from cafm.training.interrupts import deferred_signals
+from cafm.training.interrupts import StopRequests, stop_requests
 from cafm.training.run import train_run
 
 MOST_PROCESSES = 4  # unless the user asks for more; each needs its own copy of torch in memory
 FEWEST_STEPS = 2000  # below this, starting a process takes longer than it saves
 logger = logging.getLogger(__name__)
 
-Train = Callable[[Config, Path], None]
+Train = Callable[..., None]  # (config, folder, accept=)
 
 
 def process_count(plan: Plan, unfinished: Sequence[Experiment], world: World) -> int:
@@ -56,10 +56,16 @@ class Scheduler:
     """This process trains runs itself. Each further process is fed by a thread from the same list of runs."""
 
     def __init__(
-        self, jobs: Iterable[Job], start: Callable[[Job], Config], folder: Path, world: World
+        self,
+        jobs: Iterable[Job],
+        start: Callable[[Job], Config],
+        folder: Path,
+        world: World,
+        accept: Collection[str],
     ) -> None:
         """`start` gives a run's configuration once its parent has finished."""
-        self.waiting, self.start, self.folder, self.world = list(jobs), start, folder, world
+        self.waiting, self.start, self.folder = list(jobs), start, folder
+        self.world, self.accept = world, accept
         self.finished: set[str] = set()
         self.failures: dict[str, str] = {}  # by run: what its row in the table says
         self.running = 0
@@ -78,8 +84,8 @@ class Scheduler:
                 while job:
                     self._train(job, partial(train_run, world=self.world, strict=False))
                     gc.collect()  # FSDP's hooks tie a run's parameters into cycles, which would outlast it
-                    with deferred_signals(self.world) as signalled:
-                        job = self._take(signalled)
+                    with stop_requests(self.world) as stop:
+                        job = self._take(stop)
         except BaseException as error:
             self._end(error)
         finally:
@@ -105,12 +111,12 @@ class Scheduler:
             self.errors.append(error)
             self.changed.notify_all()
 
-    def _take(self, signalled: Callable[[], int] = int) -> Job | None:
+    def _take(self, stop: StopRequests | None = None) -> Job | None:
         """Wait for a run whose parent has finished. Returns None when the study is over."""
         with self.changed:
             while not self.errors and (self.waiting or self.running):
-                if signal := signalled():
-                    raise Interrupted(signal)
+                if stop and stop.pending():
+                    raise stop.error()
                 for job in list(self.waiting):
                     if job.parent and job.parent.name in self.failures:
                         self.waiting.remove(job)
@@ -125,7 +131,7 @@ class Scheduler:
     def _train(self, job: Job, train: Train) -> None:
         diverged = False
         try:
-            train(self.start(job), self.folder / job.name)
+            train(self.start(job), self.folder / job.name, accept=self.accept)
         except Diverged as error:
             logger.warning(f"{job.name}: {error.message}")
             diverged = True

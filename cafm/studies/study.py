@@ -1,6 +1,7 @@
 """Trains a study's runs and then reports on them."""
 
 import hashlib
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -8,22 +9,28 @@ from cafm.config.config import Config
 from cafm.errors import UsageError, require
 from cafm.evaluation import Scores
 from cafm.evaluation.reports import report_files
-from cafm.files import write_text
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.studies.plan import INIT, Job, Plan
 from cafm.studies.report import REPORT_FILES, Outcome, report
 from cafm.studies.scheduler import Scheduler, process_count
-from cafm.training.checkpoints import saved_checkpoints
 from cafm.training.compatibility import keep_inferred
 from cafm.training.experiment import Experiment
-from cafm.training.folder import CONFIG_FILE, ELSEWHERE, read_summary, require_same_run, saved_config
-from cafm.weights.files import MODEL_FILE
+from cafm.training.folder import (
+    CONFIG_FILE,
+    ELSEWHERE,
+    INPUTS_FILE,
+    read_summary,
+    require_same_run,
+    saved_config,
+)
+from cafm.training.inputs import Inputs
+from cafm.weights.files import MODEL_FILE, digest_of, read_weights
 
 _REMEDY = "Remove the runs that started from it, or choose another study folder with --out."
 
 
-def train_study(config: Config, folder: Path, world: World) -> None:
+def train_study(config: Config, folder: Path, world: World, accept: Collection[str] = ()) -> None:
     plan = Plan(config)
     for job in plan.jobs:
         job.starting_from(None).require_complete()
@@ -32,13 +39,13 @@ def train_study(config: Config, folder: Path, world: World) -> None:
     for job in plan.jobs:
         if saved := world.on_first(partial(saved_config, folder / job.name)):
             keep_inferred(job.config, saved)
-    experiments = _rehearse(plan, folder, world)
+    experiments = _rehearse(plan, folder, world, accept)
     first = next(iter(experiments.values()))
     held_out = _score_held_out(plan, first, world)
     unfinished = [
         experiment
         for name, experiment in experiments.items()
-        if not world.on_first(partial(read_summary, folder / name))
+        if world.on_first(partial(_finished_steps, folder / name)) != experiment.run.steps
     ]
     processes = process_count(plan, unfinished, world)
     del experiments, unfinished  # plain networks hold their weights from the start
@@ -47,7 +54,7 @@ def train_study(config: Config, folder: Path, world: World) -> None:
         return job.starting_from(world.on_first(partial(_start_of, job, folder)))
 
     with exclusive(folder, world):
-        failures = Scheduler(plan.jobs, start, folder, world).train_all(processes)
+        failures = Scheduler(plan.jobs, start, folder, world, accept).train_all(processes)
 
         def finish() -> None:
             outcomes = [Outcome.read(job, folder, failures.get(job.name)) for job in plan.jobs]
@@ -62,7 +69,7 @@ def _require_ours(plan: Plan, folder: Path) -> None:
     report_files(folder, "study", REPORT_FILES, begun).require_replaceable(REPORT_FILES, "this study")
 
 
-def _rehearse(plan: Plan, folder: Path, world: World) -> dict[str, Experiment]:
+def _rehearse(plan: Plan, folder: Path, world: World, accept: Collection[str]) -> dict[str, Experiment]:
     """Build every run and compare it with its folder, before any is changed."""
     experiments: dict[str, Experiment] = {}
     for job, experiment in plan.rehearse():
@@ -73,14 +80,21 @@ def _rehearse(plan: Plan, folder: Path, world: World) -> dict[str, Experiment]:
         if job.parent:
             current.update([saved.bindings[INIT]])
             steps = experiments[job.parent.name].run.steps
-            finished = world.on_first(partial(read_summary, folder / job.parent.name))
-            if finished and finished["steps"] < steps:
-                raise UsageError(
-                    f"{job.parent.name} cannot grow from {finished['steps']:,} to {steps:,} steps, since "
-                    f"{folder / job.name} started from it. {_REMEDY}"
-                )
-        require_same_run(folder / job.name, saved, current)
+            finished = world.on_first(partial(_finished_steps, folder / job.parent.name))
+            require(
+                finished in (None, steps) or str(INIT) in accept,
+                f"{job.parent.name} cannot change from {finished or 0:,} to {steps:,} steps, since "
+                f"{folder / job.name} started from it. {_REMEDY}",
+            )
+        # Their content is compared when the run's turn comes.
+        recorded = world.on_first(partial(Inputs.read, folder / job.name, current))
+        require_same_run(folder / job.name, saved, current, recorded.location_keys(recorded.digests))
     return experiments
+
+
+def _finished_steps(run: Path) -> int | None:
+    summary = read_summary(run)
+    return summary["steps"] if summary else None
 
 
 def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | None:
@@ -95,18 +109,23 @@ def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | Non
 
 
 def _start_of(job: Job, folder: Path) -> str | None:
-    """A run's INIT. One that began from other weights than its parent's would be a stale row in the table."""
+    """A run's INIT, which is its parent's folder."""
     if job.parent is None:
         return None
     parent, own = folder / job.parent.name, folder / job.name
+    if (own / "parent.sha256").exists() and not (own / INPUTS_FILE).exists() and saved_config(own):
+        _migrate_parent_record(job, parent, own)
+    return str(parent)
+
+
+def _migrate_parent_record(job: Job, parent: Path, own: Path) -> None:
+    """cafm 0.1.0 noted the hash of the parent's model file, where `inputs.json` now has INIT."""
     with (parent / MODEL_FILE).open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    saved, record = saved_config(own), own / "parent.sha256"
-    if saved and record.exists():
-        require(
-            record.read_text(encoding="ascii") == digest,
-            f"{parent} has changed since {own} started from it. {_REMEDY}",
-        )
-    write_text(record, digest)
-    # Resuming does not read INIT, so a study may move.
-    return saved.bindings[INIT].value if saved and saved_checkpoints(own) else str(parent)
+        found = hashlib.file_digest(file, "sha256").hexdigest().encode()
+    require(
+        (own / "parent.sha256").read_bytes() == found,
+        f"{parent} has changed since {own} started from it. {_REMEDY}",
+    )
+    inputs = Inputs.read(own, job.config)
+    inputs.add(str(INIT), digest_of(read_weights(parent)), "Run.init")
+    inputs.write(own)

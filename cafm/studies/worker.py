@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -24,6 +25,8 @@ from cafm.errors import Diverged, Interrupted, UsageError
 from cafm.parallel.world import World
 from cafm.threads import sharing_threads
 from cafm.training.run import train_run
+
+Request = tuple[Config, Path, Collection[str]]
 
 
 class Worker:
@@ -42,10 +45,10 @@ class Worker:
         self.relay = threading.Thread(target=self._show_output, daemon=True)
         self.relay.start()
 
-    def train(self, config: Config, folder: Path) -> None:
+    def train(self, config: Config, folder: Path, accept: Collection[str]) -> None:
         """Train one run there, and raise what it raises."""
         try:
-            _send((config, folder), self.process.stdin)
+            _send((config, folder, accept), self.process.stdin)
             failure = pickle.load(self.process.stdout)
         except (EOFError, BrokenPipeError):
             raise UsageError(
@@ -84,12 +87,13 @@ def _serve(processes: int, level: int) -> None:
     logger = logging.getLogger("cafm")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(level)
-    requests: SimpleQueue[tuple[Config, Path] | None] = SimpleQueue()
+    requests: SimpleQueue[Request | None] = SimpleQueue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     with sharing_threads(processes):
         while request := requests.get():
+            config, folder, accept = request
             try:
-                train_run(*request, World(torch.device("cpu")), strict=False)
+                train_run(config, folder, World(torch.device("cpu")), strict=False, accept=accept)
                 _send(None, replies)
             except (Diverged, Interrupted, OSError) as error:
                 _send(error, replies)
@@ -97,7 +101,7 @@ def _serve(processes: int, level: int) -> None:
                 _send(UsageError(error.message), replies)
 
 
-def _listen(requests: SimpleQueue[tuple[Config, Path] | None]) -> None:
+def _listen(requests: SimpleQueue[Request | None]) -> None:
     """The pipe closes when the study ends, however it ends. A run then saves and stops."""
     with suppress(EOFError), os.fdopen(os.dup(sys.stdin.fileno()), "rb") as pipe:
         while True:

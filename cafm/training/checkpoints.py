@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
@@ -23,10 +25,16 @@ from cafm.errors import UsageError, require
 from cafm.files import write_text
 from cafm.parallel.world import World, cpu_group
 from cafm.training.folder import CHECKPOINTS
+from cafm.weights.tensors import CPU
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+FINISHED = (
+    "finished"  # an empty file in the checkpoint that a run was last extended from, which is never removed
+)
 FILE_BYTES = 256 << 20  # the writer holds two more copies of one file while it writes it
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
+_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)
 logger = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said at every single-process save
 
@@ -55,9 +63,11 @@ class Checkpoints:
         names = self.world.on_first(lambda: [path.name for path in self._saved()])
         damaged: list[Path] = []
         for path in (self.folder / name for name in reversed(names)):
-            faults = [fault for fault in self.world.together(lambda path=path: self._fault(path)) if fault]  # type: ignore[misc]
+            faults = [
+                fault for fault in self.world.together(lambda path=path: _fault(path, self.world)) if fault
+            ]  # type: ignore[misc]
             if not faults:
-                self.world.on_first(lambda: self._set_aside(damaged))
+                self.world.on_first(lambda: [set_aside(path, "damaged") for path in damaged])
                 return Progress(**_read_manifest(path)["progress"])
             logger.warning(f"The checkpoint {path} is damaged: {faults[0]}.")
             damaged.append(path)
@@ -66,8 +76,10 @@ class Checkpoints:
 
     def load(self, step: int, state: dict[str, Tensor]) -> None:
         """Fill `state` in place, whichever layout saved it."""
-        reader = dcp.HuggingFaceStorageReader(str(self._path(step)))
+        reader = _reader(self._path(step))
         stored = reader.read_metadata().state_dict_metadata
+        # cafm 0.1.0 dropped the statistics of D's frozen BatchNorms, which keep their constructor's values.
+        state = {name: t for name, t in state.items() if name in stored or not name.endswith(_STATISTICS)}
         changed = [name for name, t in state.items() if getattr(stored.get(name), "size", None) != t.shape]
         require(not changed, f"{self._path(step)} was saved from other networks: {changed[:1]} differs.")
         dcp.load(state, storage_reader=reader, process_group=self.group, no_dist=self.group is None)
@@ -114,10 +126,11 @@ class Checkpoints:
 
     def _commit(self, partial: Path, manifest: dict[str, Any]) -> None:
         files = {path.name: _checksum(path) for path in sorted(partial.glob("*.safetensors"))}
-        write_text(partial / MANIFEST, json.dumps({**manifest, "files": files}))
+        write_text(partial / MANIFEST, json.dumps(_sealed({**manifest, "files": files})))
         partial.rename(self._path(manifest["progress"]["step"]))
         _flush_folder(self.folder)
-        for old in self._saved()[: -self.keep]:
+        finished = finished_checkpoint(self.folder.parent)
+        for old in [path for path in self._saved()[: -self.keep] if path != finished]:
             old.rename(partial)  # first, so that a kill never leaves half of one under a proper name
             shutil.rmtree(partial)
 
@@ -135,22 +148,6 @@ class Checkpoints:
                 "Make room and repeat the command."
             ) from error
 
-    def _fault(self, path: Path) -> str | None:
-        """What is wrong with this rank's share of the files."""
-        try:
-            files = sorted(_read_manifest(path)["files"].items())[self.world.rank :: self.world.size]
-            return next((f"{name} has changed" for name, crc in files if _checksum(path / name) != crc), None)
-        except FileNotFoundError as error:
-            return f"{Path(error.filename).name} is missing"
-        except (ValueError, KeyError):
-            return f"{MANIFEST} cannot be read"
-
-    def _set_aside(self, damaged: list[Path]) -> None:
-        for path in damaged:
-            target = path.with_name(f"damaged-{path.name}")
-            shutil.rmtree(target, ignore_errors=True)
-            path.rename(target)
-
     def _saved(self) -> list[Path]:
         return saved_checkpoints(self.folder.parent)
 
@@ -160,6 +157,78 @@ class Checkpoints:
 
 def saved_checkpoints(run_folder: Path) -> list[Path]:
     return sorted((run_folder / CHECKPOINTS).glob("step-" + "[0-9]" * 9))
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def finished_checkpoint(run_folder: Path) -> Path | None:
+    """The checkpoint that the run was last extended from."""
+    return next(
+        (path for path in reversed(saved_checkpoints(run_folder)) if (path / FINISHED).exists()), None
+    )
+
+
+def mark_finished(run_folder: Path, step: int) -> None:
+    """Keep the checkpoint of `step`, in place of any that was kept before, so that an extension can be undone."""
+    for path in saved_checkpoints(run_folder):
+        if step_of(path) == step:
+            (path / FINISHED).touch()
+        else:
+            (path / FINISHED).unlink(missing_ok=True)
+
+
+def set_aside(checkpoint: Path, reason: str) -> Path:
+    """Give a checkpoint a free name that begins with `reason`, under which no run reads or removes it."""
+    names = (f"{reason}-{checkpoint.name}{f'-{n}' if n > 1 else ''}" for n in count(1))
+    return checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
+
+
+def read_tensors(checkpoint: Path, prefix: str) -> dict[str, Tensor]:
+    """Read, whole and in this process alone, the tensors whose names begin with `prefix`, which is removed."""
+    fault = _fault(checkpoint, World(CPU))
+    require(not fault, f"The checkpoint {checkpoint} is damaged: {fault}. Name an earlier one.")
+    reader = _reader(checkpoint)
+    stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    tensors = {
+        name: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for name, entry in stored.items()
+        if name.startswith(prefix)
+    }
+    dcp.load(tensors, storage_reader=reader, no_dist=True)
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+
+
+def file_checksums(checkpoint: Path) -> dict[str, int]:
+    """As the manifest lists them."""
+    try:
+        return _read_manifest(checkpoint)["files"]
+    except (OSError, *_UNREADABLE):
+        raise UsageError(f"The checkpoint {checkpoint} is damaged: {MANIFEST} cannot be read.") from None
+
+
+def _reader(checkpoint: Path) -> dcp.HuggingFaceStorageReader:
+    """Torch would read every .safetensors file in the folder, even the `._` twins that macOS leaves."""
+    reader: Any = dcp.HuggingFaceStorageReader(str(checkpoint))
+    files = [str(checkpoint / name) for name in file_checksums(checkpoint)]
+    reader.fs.ls = lambda _: files
+    return reader
+
+
+def _fault(checkpoint: Path, world: World) -> str | None:
+    """What is wrong with the manifest, or with this rank's share of the files."""
+    try:
+        files = sorted(_read_manifest(checkpoint)["files"].items())[world.rank :: world.size]
+        return next(
+            (f"{name} has changed" for name, crc in files if _checksum(checkpoint / name) != crc), None
+        )
+    except PermissionError:  # it may be whole
+        raise
+    except OSError as error:
+        return f"{Path(error.filename or checkpoint).name} cannot be read ({error.strerror})"
+    except _UNREADABLE:
+        return f"{MANIFEST} cannot be read"
 
 
 def _divide(state: dict[str, Tensor], shards: int, copies: int) -> tuple[dict[str, int], dict[str, int]]:
@@ -173,9 +242,24 @@ def _divide(state: dict[str, Tensor], shards: int, copies: int) -> tuple[dict[st
     return files, owners
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
-    manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
-    require(manifest["format"] <= FORMAT, f"{path} was written by a newer cafm. Upgrade to resume it.")
+def _sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    """With a checksum of its own, since a changed digit would still be valid JSON."""
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return {**content, "checksum": zlib.crc32(json.dumps(content).encode())}
+
+
+def _read_manifest(checkpoint: Path) -> dict[str, Any]:
+    """Raises one of `_UNREADABLE` if it is damaged. Those of cafm 0.1.0 have no checksum of their own."""
+    manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+    if manifest.keys() != {"format", "progress", "files"} and manifest != _sealed(manifest):
+        raise ValueError
+    require(manifest["format"] <= FORMAT, f"{checkpoint} was written by a newer cafm. Upgrade to use it.")
+    progress = Progress(**manifest["progress"])
+    sound = (
+        isinstance(progress.seconds, int | float) and isinstance(progress.data, list) and manifest["files"]
+    )
+    if not sound or f"step-{progress.step:09d}" not in checkpoint.name:
+        raise ValueError
     return manifest
 
 

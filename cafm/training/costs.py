@@ -12,6 +12,7 @@ from cafm.errors import counted
 from cafm.parallel.world import World
 from cafm.threads import forward_work
 from cafm.training.experiment import Experiment
+from cafm.training.updates import is_exact
 
 SMALLEST_COMPILED = 500_000  # parameters; below this, calling a compiled block costs as much as it saves
 WORK_WORTH_COMPILING = {"cpu": 3e11, "cuda": 1e13}  # parameters × samples on each rank
@@ -56,6 +57,8 @@ def outline(experiment: Experiment, ranks: int) -> str:
             type(network).__name__ for owner, network in experiment.networks if owner == player
         )
         updates = counted(experiment.updates[player], "update")
+        if not is_exact(run.schedule, run.steps):
+            updates = f"about {updates}"
         lines.append(f"{player}: {names}, {parameter_count(model):,} parameters, {updates}")
     micro_batch = experiment.micro_batch(ranks)
     split = f" = {ranks} rank(s) × {data.batch // ranks // micro_batch} pass(es) × {micro_batch}" * (

@@ -23,6 +23,7 @@ from cafm.randomness import seeded
 from cafm.registry import component_of, components, supply
 from cafm.training.compatibility import check_combination, check_default_data, check_start, record_inferred
 from cafm.training.settings import Data, Execution, Optimizer, Run
+from cafm.training.updates import count_updates
 from cafm.weights.files import Stored, card_of, read_weights
 from cafm.weights.load import generator_description
 from cafm.weights.tensors import CPU, construct, tensors_of
@@ -82,7 +83,7 @@ class Experiment:
     @cached_property
     def updates(self) -> Counter[str]:
         """How many steps each player gets."""
-        return Counter(map(self.run.schedule, range(self.run.steps)))
+        return count_updates(self.run.schedule, self.run.steps)
 
     @property
     def evaluation(self) -> Evaluation | None:

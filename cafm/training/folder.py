@@ -1,8 +1,8 @@
 """A run's folder: the names of its files, and its one configuration."""
 
 import json
-import shutil
-import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from cafm.config.config import Config
 from cafm.config.syntax import Key
 from cafm.config.usage import differences
 from cafm.errors import UsageError, require
+from cafm.evaluation.scores import DamagedScores, Scores
 from cafm.files import write_text
 from cafm.weights.files import MODEL_FILE
 
@@ -18,6 +19,8 @@ METRICS_FILE = "metrics.jsonl"
 SCORES_FILE = "scores.json"
 BEST_MODEL_FILE, BEST_SCORES_FILE = "best.safetensors", "best.json"
 SUMMARY_FILE = "summary.json"
+START_SCORES_FILE = "start.json"
+INPUTS_FILE = "inputs.json"
 RESULTS_FILE = "results.csv"  # a study's
 CHECKPOINTS = "checkpoints"
 _HEADER = "# Written by cafm. To repeat this run: cafm train --gin=THIS_FILE --out ANOTHER_FOLDER\n\n"
@@ -34,9 +37,11 @@ def saved_config(folder: Path) -> Config | None:
         *folder.glob(f"{CHECKPOINTS}/[!.]*"),
     ]
     has_results = any(result.exists() and result.stat().st_size for result in results)
+    others = [path, folder / INPUTS_FILE, folder / START_SCORES_FILE, *folder.glob("samples/*.png")]
     config = read_config(folder)
     require(
-        config or not (has_results or path.exists()), f"{folder} holds files of something else. {ELSEWHERE}"
+        config or not (has_results or any(file.exists() for file in others)),
+        f"{folder} holds files of something else, or its {CONFIG_FILE} is damaged. {ELSEWHERE}",
     )
     return config if has_results else None
 
@@ -48,26 +53,34 @@ def read_config(folder: Path) -> Config | None:
     return Config.load([path]) if ours else None
 
 
-def require_same_run(folder: Path, saved: Config, current: Config) -> None:
-    changes = differences(saved, current)
-    before, now = (config.resolve(config.bindings[Key("", "Run", "steps")]) for config in (saved, current))
-    if now < before:
-        changes.append(f"STEPS was {before} and is now {now}, but it may only grow")
-    if changes:
+def require_same_run(folder: Path, saved: Config, current: Config, ignored: Iterable[Key] = ()) -> None:
+    """Refuse other settings than the saved ones. `ignored` are those that only say where an input lies."""
+    if changes := differences(saved, current, ignored):
         lines = "".join(f"\n  {change}" for change in changes[:12])
-        raise UsageError(f"{folder} holds a run with another configuration. {ELSEWHERE}{lines}")
+        raise UsageError(
+            f"{folder} holds a run with another configuration. {ELSEWHERE} To continue that run as it began, "
+            f"give --gin={folder / CONFIG_FILE}.{lines}"
+        )
 
 
-def begin(folder: Path, config: Config) -> None:
-    """Write `config.gin`, with a copy of each module that lay beside a gin file for it to import."""
+def write_config(folder: Path, config: Config) -> None:
+    write_text(folder / CONFIG_FILE, _HEADER + config.text())
+
+
+def set_results_aside(folder: Path) -> None:
+    """Make a finished run unfinished again. Its scores stay, under a name that says which step they are from."""
+    if (summary := read_summary(folder)) and (folder / SCORES_FILE).exists():
+        (folder / SCORES_FILE).replace(folder / f"scores-step-{summary['steps']:09d}.json")
     for outdated in (SUMMARY_FILE, SCORES_FILE):
         (folder / outdated).unlink(missing_ok=True)
-    write_text(folder / CONFIG_FILE, _HEADER + config.text())
-    homes = {s.folder.resolve() for s in config.imports.values() if (s.folder / f"{s.module}.py").is_file()}
-    for name, module in list(sys.modules.items()):  # the imported modules' own neighbours too
-        source = Path(vars(module).get("__file__") or "") if hasattr(module, "__dict__") else Path()
-        if source.name == f"{name}.py" and source.parent.resolve() in homes - {folder.resolve()}:
-            shutil.copyfile(source, folder / source.name)
+
+
+def read_scores(path: Path) -> Scores | None:
+    """None if they are missing or damaged, and so need measuring again."""
+    try:
+        return Scores.load(path) if path.is_file() else None
+    except DamagedScores:
+        return None
 
 
 def preview_path(folder: Path, step: int) -> Path:
@@ -75,9 +88,13 @@ def preview_path(folder: Path, step: int) -> Path:
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
-    """Present once a run has finished."""
-    path = folder / SUMMARY_FILE
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+    """Present once a run has finished. A damaged one counts as missing, and repeating the run writes it again."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        summary = json.loads((folder / SUMMARY_FILE).read_bytes())
+        require(summary["format"] <= 1, f"{folder} was written by a newer cafm. Upgrade to use it.")
+        if isinstance(summary["steps"], int) and isinstance(summary["seconds"], int | float):
+            return summary
+    return None
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:

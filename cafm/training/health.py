@@ -18,10 +18,8 @@ logger = logging.getLogger(__name__)
 class Health:
     def __init__(self, experiment: Experiment, players: dict[str, Player], step: int) -> None:
         self.players, self.updates, self.steps = players, experiment.updates, experiment.run.steps
-        run = experiment.run
-        first, *second = islice((s for s in range(2 * run.steps + 1) if run.schedule(s) == GENERATOR), 2)
-        has_warmup = first > 0 and (not second or first >= second[0] - first)
-        self.warmup_end = first if has_warmup and step <= first else None
+        self.schedule = experiment.run.schedule
+        self.warming_up = step == 0 or not players[GENERATOR].counts.any()
 
     def stumbling(self) -> bool:
         """Whether a player's latest updates were skipped. Such a state must not displace a good checkpoint."""
@@ -37,10 +35,15 @@ class Health:
                     "Try a lower Optimizer.rate or an Optimizer.clip, and check the data for NaN."
                 )
         advantage = row.get(f"{DISCRIMINATOR}/{ADVANTAGE}")
-        if self.warmup_end is not None and step > self.warmup_end and advantage is not None:
-            self.warmup_end = None
-            if not advantage > LEAST_ADVANTAGE:
+        if self.warming_up and advantage is not None and self.players[GENERATOR].counts.any():
+            self.warming_up = False
+            if self._had_warmup(step) and not advantage > LEAST_ADVANTAGE:
                 logger.warning(
                     f"Warning: the discriminator has learnt nothing in its warm-up (its advantage over guessing "
                     f"is {advantage:.3f}), so G may drift. Raise WARMUP, or change discriminator/Optimizer.rate."
                 )
+
+    def _had_warmup(self, step: int) -> bool:
+        """Whether G, which has been updated by `step`, waited longer for its first update than for its second."""
+        first, *second = islice((s for s in range(2 * step + 1) if self.schedule(s) == GENERATOR), 2)
+        return first > 0 and (not second or first >= second[0] - first)

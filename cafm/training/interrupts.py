@@ -1,39 +1,80 @@
-"""Turns the signals of a user or a scheduler into a request to save and stop."""
+"""Turns a signal, or a failure to read data, into a request to all ranks to save and stop."""
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 import torch
+from tensordict import TensorDict
 
+from cafm.contracts.data import Batches
+from cafm.errors import Interrupted, UsageError
 from cafm.parallel.world import World
 
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
-@contextmanager
-def deferred_signals(world: World) -> Iterator[Callable[[], int]]:
-    """Yields a function that gives a signal which any rank has received, or 0. A second Ctrl-C acts at once."""
-    received: list[int] = []
+class _StopWaiting(BaseException):
+    """Raised by the signal handler, through whatever a source is waiting in."""
 
-    def note(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in received:
+
+class StopRequests:
+    """Collects this rank's reasons to stop. A second Ctrl-C acts at once."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.signals: list[int] = []
+        self.failure: Exception | None = None
+        self.waiting = False
+
+    def next_batch(self, batches: Batches) -> TensorDict | None:
+        """The next batch, or None on every rank if any of them must stop. A signal ends the wait for it."""
+        fields = None
+        with suppress(_StopWaiting):
+            try:
+                self.waiting = True
+                fields = None if self.signals else next(batches)
+            except Exception as error:
+                self.failure = error
+            finally:
+                self.waiting = False
+        return None if self.pending() else fields
+
+    def pending(self) -> bool:
+        """Whether any rank must stop. All ranks call this together."""
+        ours = bool(self.signals or self.failure)
+        return bool(self.world.sum(torch.tensor(int(ours)))) if self.world.size > 1 else ours
+
+    def error(self) -> BaseException:
+        """What to raise, once `pending` has said to stop. All ranks call this together."""
+        failure = self.failure
+        message = failure and (failure.message if isinstance(failure, UsageError) else repr(failure))
+        messages, signals = zip(*self.world.gather((message, self.signals)), strict=True)
+        if failure:
+            return failure
+        if any(messages):
+            return UsageError(next(filter(None, messages)))
+        return Interrupted(next(filter(None, signals))[0])
+
+    def note(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in self.signals:
             raise KeyboardInterrupt
-        received.append(number)
+        self.signals.append(number)
+        if self.waiting:
+            self.waiting = False
+            raise _StopWaiting
 
-    def poll() -> int:
-        ours = received[0] if received else 0
-        if world.size == 1:
-            return ours
-        total, count = world.sum(torch.tensor([ours, ours > 0])).tolist()
-        return total // max(count, 1)
 
+@contextmanager
+def stop_requests(world: World) -> Iterator[StopRequests]:
+    """Inside the block, signals are noted and no longer end the process."""
+    requests = StopRequests(world)
     numbers = SIGNALS if threading.current_thread() is threading.main_thread() else []
-    earlier = {number: signal.signal(number, note) for number in numbers}
+    earlier = {number: signal.signal(number, requests.note) for number in numbers}
     try:
-        yield poll
+        yield requests
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

@@ -5,6 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +102,11 @@ class NoLogs(Logs):
 
 
 def read_metrics(path: Path) -> list[dict[str, float]]:
-    """The rows of a `metrics.jsonl`, without a last line that a crash has cut short."""
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    """The rows of a `metrics.jsonl`, without any line that a crash has cut short or damaged."""
+    rows = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            row = json.loads(line)
+            if isinstance(row["step"], int) and all(isinstance(v, int | float | None) for v in row.values()):
+                rows.append(row)
+    return rows

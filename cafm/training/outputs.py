@@ -5,20 +5,32 @@ import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from cafm.contracts.training import DISCRIMINATOR
 from cafm.evaluation import Scores
+from cafm.evaluation.scores import differences
 from cafm.files import replacing
 from cafm.randomness import seeded
 from cafm.threads import threads_for
 from cafm.training.checkpoints import Progress
 from cafm.training.experiment import Experiment
-from cafm.training.folder import BEST_MODEL_FILE, BEST_SCORES_FILE, SCORES_FILE, preview_path, write_summary
+from cafm.training.folder import (
+    BEST_MODEL_FILE,
+    BEST_SCORES_FILE,
+    SCORES_FILE,
+    START_SCORES_FILE,
+    preview_path,
+    read_scores,
+    read_summary,
+    write_summary,
+)
 from cafm.training.logs import Row
 from cafm.training.previews import Previews, load_decoder
 from cafm.training.trainer import Trainer
+from cafm.training.verdict import report_scores
 from cafm.weights.files import MODEL_FILE, card_of, write_model
 from cafm.weights.tensors import gathered
 
@@ -32,8 +44,8 @@ class Outputs:
         json.dumps(self.card)  # a component that cannot be stored must fail now, not at the first save
         self.evaluation = experiment.evaluation
         self.scores: dict[int, Scores] = {}
-        if self.evaluation:
-            self.evaluation.prepare(self.model)
+        self.scoring = self.evaluation.prepare(self.model) if self.evaluation else None  # a digest of how
+        self.world.on_first(self._best)  # a damaged record must fail now too
         if experiment.execution.preview_every:
             load_decoder(self.model.decoder, self.model.shape, self.world.device)
 
@@ -41,18 +53,22 @@ class Outputs:
         every = self.evaluation and self.evaluation.every
         return bool(every and (step % every == 0 or step == self.run.steps))
 
+    def score_start(self) -> Row:
+        """Score the starting weights, to be compared with the result. Returns what there is to log.
+
+        Fresh weights are scored only for a curve, and INIT's only if its own run has not done so alike.
+        """
+        start = self.experiment.start
+        if not self.evaluation or not (start or self.evaluation.every):
+            return {}
+        scores = self.world.on_first(self._known_start_scores) or self._score()
+        self.world.on_first(partial(scores.save, self.folder / START_SCORES_FILE))
+        return self._keep_if_best(0, scores) if self.evaluation.every else {}
+
     def evaluate(self, step: int) -> Row:
         """Score the model, and keep it as `best.safetensors` if none has been better."""
-        assert self.evaluation
-        with threads_for(math.inf):  # an extractor may be far larger than G
-            scores = self.evaluation.score(self.model)
-        self.scores = {step: scores}
-        record = self.folder / BEST_SCORES_FILE
-        best = self.world.on_first(lambda: Scores.load(record) if step and record.exists() else None)
-        if best is None or self.evaluation.badness(scores) < self.evaluation.badness(best):
-            self.world.on_first(self.model_writer(BEST_MODEL_FILE))
-            self.world.on_first(partial(scores.save, record))
-        return {f"evaluation/{name}": value for name, value in scores.values.items()}
+        self.scores = {step: self._score()}
+        return self._keep_if_best(step, self.scores[step])
 
     def previews_at(self, step: int) -> bool:
         every = self.experiment.execution.preview_every
@@ -78,19 +94,47 @@ class Outputs:
             self.world.on_first(self.model_writer())
         if self.previews_at(step) and not self.world.on_first(preview_path(self.folder, step).exists):
             self.preview(step)
+        summary: dict[str, Any] = {"steps": step, "seconds": round(progress.seconds, 1)}
+        summary["updates"] = {name: int(player.counts[0]) for name, player in self.trainer.players.items()}
         if self.evaluation:
-            scores = self.scores.get(step) or self.evaluation.score(self.model)
+            kept = self.world.on_first(partial(read_scores, self.folder / SCORES_FILE))
+            scores = kept or self.scores.get(step) or self._score()
             self.world.on_first(partial(scores.save, self.folder / SCORES_FILE))
-        summary = {
-            "steps": step,
-            "updates": dict(self.experiment.updates),
-            "seconds": round(progress.seconds, 1),
-        }
+            self.world.on_first(partial(report_scores, self.folder, scores, self.evaluation.best))
+            summary["scoring"] = None if kept else self.scoring
         self.world.on_first(partial(write_summary, self.folder, summary))
+
+    def _score(self) -> Scores:
+        assert self.evaluation
+        with threads_for(math.inf):  # an extractor may be far larger than G
+            return self.evaluation.score(self.model)
+
+    def _known_start_scores(self) -> Scores | None:
+        """The final scores of INIT's run, if that is this very model and was scored in the same way."""
+        start = self.experiment.start
+        if not start or start.path.name != MODEL_FILE or start.card != json.loads(json.dumps(self.card)):
+            return None
+        summary = read_summary(start.path.parent) or {}
+        return (
+            read_scores(start.path.with_name(SCORES_FILE)) if summary.get("scoring") == self.scoring else None
+        )
+
+    def _best(self) -> Scores | None:
+        record = self.folder / BEST_SCORES_FILE
+        return Scores.load(record) if record.exists() else None
+
+    def _keep_if_best(self, step: int, scores: Scores) -> Row:
+        assert self.evaluation
+        badness, best = self.evaluation.badness, self.world.on_first(self._best) if step else None
+        if best is None or differences({"best": best, "now": scores}) or badness(scores) < badness(best):
+            self.world.on_first(self.model_writer(BEST_MODEL_FILE))
+            self.world.on_first(partial(scores.save, self.folder / BEST_SCORES_FILE))
+        return {f"evaluation/{name}": value for name, value in scores.values.items()}
 
     def _save_preview(self, step: int, picture: Image.Image) -> None:
         path = preview_path(self.folder, step)
         with replacing(path) as file:
             picture.save(file)
         if overview := self.previews.overview(sorted(path.parent.glob("step-*.png"))):
-            overview.save(path.with_name("overview.png"))
+            with replacing(path.with_name("overview.png")) as file:
+                overview.save(file)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -42,7 +42,11 @@ class Previews:
         if is_image(self.data.info.shape):
             return None
         chosen = sorted({round(i * (len(paths) - 1) / 5) for i in range(6)})
-        return Image.fromarray(np.hstack([np.asarray(Image.open(paths[i])) for i in chosen]))
+        panels = []
+        for index in chosen:
+            with suppress(OSError):  # a damaged preview must not stop the run
+                panels.append(np.asarray(Image.open(paths[index])))
+        return Image.fromarray(np.hstack(panels))
 
     @cached_property
     def _real(self) -> Tensor:

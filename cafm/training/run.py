@@ -1,14 +1,14 @@
 """One run in its folder: begun, resumed, extended, or found complete."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
 
 from cafm.config.config import Config
-from cafm.errors import UsageError, require
+from cafm.errors import UsageError
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.randomness import seeded
@@ -17,34 +17,39 @@ from cafm.training.checkpoints import Checkpoints, Progress, saved_checkpoints
 from cafm.training.compatibility import keep_inferred
 from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
+from cafm.training.history import History
+from cafm.training.inputs import DATA, identify
 from cafm.training.loop import run_loop
+from cafm.training.outputs import Outputs
 from cafm.training.trainer import Trainer
-from cafm.weights.files import MODEL_FILE
 
 logger = logging.getLogger(__name__)
 
 
-def train_run(config: Config, folder: Path, world: World, strict: bool = True) -> None:
-    """A study passes `strict=False`, since it judges its runs' bindings and lengths together."""
+def train_run(
+    config: Config, folder: Path, world: World, strict: bool = True, accept: Collection[str] = ()
+) -> None:
+    """Train the run in `folder` to its end, from wherever it stands.
+
+    A study passes `strict=False`, since it judges its runs' bindings together. `accept` names the inputs
+    that may have changed since the run began.
+    """
     config.require_complete()
     saved, resuming = world.on_first(lambda: (files.saved_config(folder), bool(saved_checkpoints(folder))))
     if saved:
-        keep_inferred(config := config.copy(), saved)
+        config = config.copy()
+        keep_inferred(config, saved)
     experiment = assemble(config, saved if resuming else None, strict)
     description = outline(experiment, world.size)  # refuses a batch that the ranks cannot share
-    effective = experiment.usage.effective()
+    effective, steps = experiment.usage.effective(), experiment.run.steps
+    inputs = identify(experiment, effective, world)
+
     with exclusive(folder, world):
-        if saved := world.on_first(lambda: files.saved_config(folder)):  # again, now that nobody else writes
-            files.require_same_run(folder, saved, effective)
-        summary = world.on_first(lambda: files.read_summary(folder))
-        if saved and summary and summary["steps"] == experiment.run.steps:
-            logger.info(f"{folder} is complete." + " A larger STEPS extends it." * strict)
+        history = world.on_first(lambda: History.read(folder, effective, inputs, accept))
+        if world.on_first(lambda: history.is_complete(steps, scored=bool(experiment.evaluation))):
+            logger.info(f"{folder} is complete." + (" A larger STEPS extends it." if strict else ""))
             return
-        require(
-            world.on_first(lambda: bool(saved_checkpoints(folder)) or not (folder / MODEL_FILE).exists()),
-            f"{folder} has a model but no checkpoint to continue from. To go on from its weights, set "
-            f"INIT={folder} and choose another folder with --out.",
-        )
+        world.on_first(lambda: history.make_resumable(steps, accept))
         logger.info(f"{folder}: {description}")
         with (
             _explaining_memory(experiment, world),
@@ -56,8 +61,11 @@ def train_run(config: Config, folder: Path, world: World, strict: bool = True) -
             if progress.step:
                 checkpoints.load(progress.step, trainer.state())
                 logger.info(f"Resuming from step {progress.step:,}.")
-            world.on_first(lambda: files.begin(folder, effective))
-            run_loop(experiment, trainer, checkpoints, progress, folder)
+            if DATA in history.changed:
+                progress.data = []  # a position in other shards
+            outputs = Outputs(experiment, trainer, folder)  # may still refuse, so it comes before any change
+            world.on_first(lambda: history.begin(progress.step, steps))
+            run_loop(experiment, trainer, checkpoints, progress, outputs)
 
 
 @contextmanager

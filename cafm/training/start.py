@@ -2,16 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cafm.contracts.training import GENERATOR
+from cafm.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.errors import require
+from cafm.evaluation.cache import digest
 from cafm.network import StagedNetwork
 from cafm.registry import spec_of
+from cafm.training.checkpoints import MANIFEST, file_checksums, read_tensors, saved_checkpoints
 from cafm.training.experiment import Experiment
-from cafm.weights.files import Stored, read_weights
+from cafm.weights.files import MODEL_FILE, Stored, digest_of, read_weights
 from cafm.weights.tensors import abridged, assign, fresh_value, require_match, tensors_of
 
 logger = logging.getLogger(__name__)
@@ -40,7 +44,7 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
             values = given = _for_generator(start, network, experiment)
             origin = str(start.path)
         elif run.discriminator_init and player != GENERATOR:
-            stored = read_weights(run.discriminator_init)
+            stored = _read_discriminator(run.discriminator_init, network, experiment.models[player])
             values, origin = _with_classes_adapted(stored, network, experiment), str(stored.path)
             require_match(stored.path, values, tensors, "the discriminator")
         else:
@@ -54,6 +58,49 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
             )
         found.append((network, values))
     return found
+
+
+def discriminator_digest(location: str) -> str:
+    """Identify what `Run.discriminator_init` names by its content."""
+    if checkpoint := _checkpoint_in(location):
+        return digest(sorted(file_checksums(checkpoint).values()))
+    return digest_of(read_weights(location))
+
+
+def _checkpoint_in(location: str) -> Path | None:
+    """A run's last checkpoint, or the one that is named. Only these hold a run's D."""
+    path = Path(location).expanduser()
+    if (path / MANIFEST).is_file():
+        return path.resolve()
+    saved = saved_checkpoints(path)
+    require(
+        saved or not (path / MODEL_FILE).exists(),
+        f"{path} has no checkpoint, and its model is only the generator. Give Run.discriminator_init another run.",
+    )
+    return saved[-1] if saved else None
+
+
+def _read_discriminator(location: str, network: nn.Module, model: nn.Module) -> Stored:
+    """The weights for `network`, which is all of the player's `model` or a part of it."""
+    if not (checkpoint := _checkpoint_in(location)):
+        stored = read_weights(location)
+        require(
+            not stored.card,
+            f"{stored.path} holds a generator. For a run's discriminator, give the run's folder.",
+        )
+        return stored
+    tensors = read_tensors(checkpoint, f"{DISCRIMINATOR}/weights/")
+    require(tensors, f"{location} is a run without a discriminator. Leave Run.discriminator_init out.")
+    own = next(name for name, part in model.named_modules() if part is network)
+    for prefix in (
+        f"{own}.",
+        "network.",
+    ):  # a formulation calls its network so; AFM's D is the network itself
+        if found := {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}:
+            tensors = found if tensors.keys() != tensors_of(network).keys() else tensors
+            break
+    generator = checkpoint.parents[1] / MODEL_FILE  # its card names the classes
+    return Stored(checkpoint, tensors, None, read_weights(generator).card if generator.exists() else None)
 
 
 def _for_generator(start: Stored, network: nn.Module, experiment: Experiment) -> dict[str, Tensor]:

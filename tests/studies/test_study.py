@@ -77,7 +77,7 @@ def test_a_study_tabulates_grids_seeds_and_failures_and_redoes_only_what_is_brok
     assert_identical(final_state(folder / grid[0]), before)
     assert (folder / grid[0] / "model.safetensors").exists()
     assert (folder / grid[1] / "model.safetensors").stat().st_mtime_ns == untouched
-    with pytest.raises(UsageError, match="cannot grow from 12 to"):
+    with pytest.raises(UsageError, match="cannot change from 12 to"):
         cafm.train(study, ["fm/STEPS=14"], folder)
     moved = folder.rename(tmp_path / "moved")
     assert results(cafm.train(study, out=moved)) == rows

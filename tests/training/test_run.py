@@ -89,7 +89,7 @@ def test_repeating_a_finished_run_changes_nothing(copied):
     ("override", "message"),
     [
         ("SEED=1", "Run.seed was 0 and is now 1"),
-        ("STEPS=11", "may only grow"),
+        ("STEPS=11", "has reached step 12"),
         ("generator/Optimizer.clip=1", "generator/Optimizer.clip was not set"),
         ("CAFM.contrastive=@Hinge()", r"was @LeastSquares\(\)"),
     ],

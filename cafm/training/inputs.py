@@ -1,0 +1,133 @@
+"""`inputs.json`: what a run's data, starting weights, reference and code are, wherever they lie."""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cafm.config.config import Config
+from cafm.config.syntax import Key, read_key
+from cafm.errors import UsageError, require
+from cafm.evaluation.cache import digest
+from cafm.files import write_text
+from cafm.parallel.world import World
+from cafm.registry import spec_of
+from cafm.training.experiment import Experiment
+from cafm.training.folder import ELSEWHERE, INPUTS_FILE, read_config
+from cafm.training.modules import code_digest, code_digests, copied_modules
+from cafm.training.start import discriminator_digest
+from cafm.weights.files import MODEL_FILE, digest_of, read_weights
+
+FORMAT = 1
+DATA, INIT, REFERENCE = "DATA", "INIT", "REFERENCE"
+
+
+@dataclass
+class Inputs:
+    """Each input goes by the name that `--accept` takes: a macro, a setting or a Python file."""
+
+    digests: dict[str, str] = field(default_factory=dict)
+    locations: dict[str, list[str]] = field(default_factory=dict)  # the settings that say where each one lies
+    class_names: list[str] | None = None
+    accepted: list[dict[str, Any]] = field(default_factory=list)  # changes that the user went on with
+
+    def add(self, name: str, digest: str | None, *settings: str) -> None:
+        if digest:
+            self.digests[name], self.locations[name] = digest, list(settings)
+
+    def location_keys(self, names: Collection[str]) -> list[Key]:
+        """The settings that may change freely, because these inputs are known by their content."""
+        return [read_key(text, INPUTS_FILE) for name in names for text in self.locations.get(name, ())]
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / INPUTS_FILE, json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path, config: Config) -> "Inputs":
+        """What the folder knows of its inputs. `config` says which copies of modules to look for."""
+        path = folder / INPUTS_FILE
+        if not path.exists():
+            return _from_other_files(folder, config)
+        try:
+            stored = json.loads(path.read_bytes())
+            require(stored["format"] <= FORMAT, f"{path} was written by a newer cafm. Upgrade to use it.")
+            locations = {name: list(map(str, texts)) for name, texts in stored["locations"].items()}
+            return cls(dict(stored["digests"]), locations, stored["class_names"], list(stored["accepted"]))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UsageError(
+                f"{path} is damaged. If the run's data and other inputs are unchanged, delete it and go on."
+            ) from None
+
+
+def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
+    """The inputs as they are now. Starting weights that are gone are left out, since resuming needs none."""
+    data, run, inputs = experiment.data, experiment.run, Inputs()
+    inputs.add(DATA, data.info.digest, f"{spec_of(data.source).name}.path")
+    inputs.class_names = list(data.info.class_names) if data.conditioner.classes else None
+    if evaluation := experiment.evaluation:
+        inputs.add(REFERENCE, evaluation.reference_digest(tuple(data.info.shape)), "Evaluation.reference")
+
+    def add_files() -> Inputs:
+        for part in (data.codec, data.conditioner):
+            if hasattr(part, "signature"):
+                name = spec_of(part).name
+                settings = (f"{name}.{parameter}" for parameter in getattr(part, "inherited", ()))
+                inputs.add(name, digest(json.dumps(part.signature(), sort_keys=True)), *settings)
+        with suppress(UsageError):
+            if run.init:
+                inputs.add(INIT, digest_of(experiment.start or read_weights(run.init)), "Run.init")
+        with suppress(UsageError):
+            if run.discriminator_init:
+                setting = "Run.discriminator_init"
+                inputs.add(setting, discriminator_digest(run.discriminator_init), setting)
+        for name, code in code_digests(config).items():
+            inputs.add(name, code)
+        return inputs
+
+    return world.on_first(add_files)
+
+
+def changed_inputs(folder: Path, recorded: Inputs, current: Inputs, accept: Collection[str]) -> list[str]:
+    """The inputs whose content has changed. Each must be in `accept`, or the run is refused."""
+    before, now = recorded.class_names, current.class_names
+    if before and now and before != now:
+        number = next(
+            n for n, (old, new) in enumerate(zip([*before, None], [*now, None], strict=False)) if old != new
+        )
+        raise UsageError(
+            f"DATA has other classes than {folder} was trained on, from class {number} on. To go on from its "
+            f"weights, set INIT={folder}, which matches classes by name, and choose another folder with --out."
+        )
+    changed = [name for name, found in current.digests.items() if recorded.digests.get(name, found) != found]
+    if refused := [name for name in changed if name not in accept]:
+        options = " ".join(f"--accept {name}" for name in refused)
+        raise UsageError(
+            f"The content of {' and '.join(refused)} has changed since {folder} began. Restore it. {ELSEWHERE} "
+            f"Or, to go on from the run's last checkpoint all the same, add {options}."
+        )
+    return changed
+
+
+def continued(recorded: Inputs, current: Inputs, changed: Collection[str], step: int) -> Inputs:
+    """The record of a run that goes on from `step`."""
+    accepted = [{"input": name, "step": step, "was": recorded.digests[name]} for name in changed]
+    return Inputs(
+        recorded.digests | current.digests,
+        recorded.locations | current.locations,
+        current.class_names,
+        recorded.accepted + accepted,
+    )
+
+
+def _from_other_files(folder: Path, config: Config) -> Inputs:
+    """A run of cafm 0.1.0 has no record, but its model names its classes, and it copied its modules."""
+    inputs = Inputs()
+    if read_config(folder):
+        with suppress(UsageError):
+            card = read_weights(folder / MODEL_FILE).card or {}
+            inputs.class_names = card["conditioner"]["arguments"].get("class_names")
+        for copy in (folder / source.name for source in copied_modules(config)):
+            inputs.add(copy.name, code_digest(copy) if copy.is_file() else None)
+    return inputs

@@ -1,0 +1,21 @@
+"""How many updates each player gets, found in a time that does not grow with the length of the run."""
+
+from collections import Counter
+from typing import Any
+
+WINDOWS, WINDOW = 200, 1000  # the stretches of steps that are looked at, in a run too long to count
+
+
+def count_updates(schedule: Any, steps: int) -> Counter[str]:
+    """Ask the schedule, or else count. The result is an estimate unless `is_exact`."""
+    if hasattr(schedule, "updates"):
+        return +Counter(schedule.updates(steps))
+    if is_exact(schedule, steps):
+        return Counter(map(schedule, range(steps)))
+    starts = ((steps - WINDOW) * window // (WINDOWS - 1) for window in range(WINDOWS))
+    seen = Counter(schedule(step) for start in starts for step in range(start, start + WINDOW))
+    return Counter({player: round(count * steps / seen.total()) for player, count in seen.items()})
+
+
+def is_exact(schedule: Any, steps: int) -> bool:
+    return hasattr(schedule, "updates") or steps <= WINDOWS * WINDOW

@@ -1,0 +1,34 @@
+"""Says how a run went: its scores beside those of its starting weights."""
+
+import logging
+from pathlib import Path
+
+from cafm.evaluation.scores import Scores, as_text, differences, table
+from cafm.training.folder import BEST_MODEL_FILE, BEST_SCORES_FILE, START_SCORES_FILE, read_scores
+
+logger = logging.getLogger(__name__)
+
+
+def report_scores(folder: Path, end: Scores, ranking: str | None) -> None:
+    """Log the table, and warn if the score `ranking`, by default the first, has got worse."""
+    name = ranking or next(iter(end.values))
+
+    def comparable(file: str) -> Scores | None:
+        scores = read_scores(folder / file)
+        return scores if scores and not differences({"earlier": scores, "end": end}) else None
+
+    start, best = comparable(START_SCORES_FILE), comparable(BEST_SCORES_FILE)
+    if best and best.badness(name) >= end.badness(name):
+        best = None
+    rows = {"start": start, "end": end, "best": best}
+    logger.info(f"{table({row: scores for row, scores in rows.items() if scores})}\n({end.summary()})")
+    if start and end.badness(name) > start.badness(name):
+        remedy = (
+            f"{folder / BEST_MODEL_FILE} is the best model that was scored."
+            if best
+            else "Keep the starting weights, or try a lower generator/Optimizer.rate."
+        )
+        logger.warning(
+            f"Warning: {folder} ended worse than it began: {name} went from {as_text(start[name])} to "
+            f"{as_text(end[name])}. {remedy}"
+        )
