@@ -1,6 +1,6 @@
 """Samples from WebDataset shards."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -16,14 +16,15 @@ from cafm.contracts.data import Batches, Cursor, DataInfo
 from cafm.data import images
 from cafm.data.batches import Delivery, Tally
 from cafm.data.buckets import Size, bucket_sizes, nearest
+from cafm.data.digest import content_digest, stream_identities
 from cafm.data.images import Unreadable
 from cafm.data.index import Index
 from cafm.data.indexed import bucketed_batches, indexed_batches
 from cafm.data.locate import BUILT_IN, Location, locate
+from cafm.data.records import Record
 from cafm.data.remote import shown
-from cafm.data.samples import Decoder, Sample, collate, payload_of, raw_label, text_of
+from cafm.data.samples import Decoder, Sample, collate, has_caption, payload_of, raw_label
 from cafm.data.streams import StreamFeed, stream_records
-from cafm.data.tars import Record
 from cafm.data.workers import default_workers
 from cafm.errors import UsageError, require
 
@@ -79,6 +80,8 @@ class Shards:
             codec=manifest.codec if manifest else None,
             conditioner=manifest.conditioner if manifest and decoder.features else None,
             buckets=tuple(self._sizes),
+            digest=self._digest(),
+            empty_classes=self._empty_classes(decoder.classes),
         )
 
     def batches(self, cursor: Cursor) -> Batches:
@@ -94,6 +97,16 @@ class Shards:
         for _, samples in groupby(self._samples(), lambda sample: sample.x.shape):
             while chunk := list(islice(samples, batch)):
                 yield Delivery.of(collate(chunk)).fields()
+
+    def _digest(self) -> str:
+        location = self._location
+        identities = self._index.checksums if location.seekable else stream_identities(location.shards)
+        return content_digest(location, identities)
+
+    def _empty_classes(self, classes: int) -> tuple[int, ...]:
+        if manifest := self._location.manifest:
+            return tuple(number for number, count in enumerate(manifest.class_counts[:classes]) if not count)
+        return tuple(sorted(set(range(classes)) - self._index.labels)) if self._indexed else ()
 
     def _samples(self) -> Iterator[Sample]:
         tally = Tally(self.max_corrupt, self.info.count)
@@ -170,11 +183,16 @@ class Shards:
         manifest = self._location.manifest
         records = list(islice(self._records(), PROBED))
         classes = self._count_classes(records)
-        captioned = manifest.captions if manifest else _any_has(records, text_of)
+        captioned = self._has_captions(records)
         require(captioned or not self.captions, f"{self.name} has no captions. Add them with `cafm pack`.")
         captions = captioned and not classes if self.captions is None else self.captions
         shape, dtype = self._stored_form(records)
         if manifest and self.size:
+            require(
+                len(set(manifest.shape[1:])) < 2,
+                f"{self.name} holds oblong images, but the run's size is {self.size}. "
+                f"Pack them again with --size {self.size}, or set Shards.size=None.",
+            )
             require(
                 manifest.shape[1:] == (self.size, self.size),
                 f"{self.name} was packed at size {manifest.shape[-1]}, but the run's size is {self.size}. "
@@ -187,16 +205,30 @@ class Shards:
             f"{self.name} holds arrays of shape {shape}. Latents need their manifest.json.",
         )
         features = bool(captions and manifest and manifest.conditioner)
+        presumed = not (manifest or self._indexed or classes)
         return Decoder(
-            shape, dtype, classes, captions, bool(self.size), self.channels == 1, features=features
+            shape,
+            dtype,
+            classes,
+            captions,
+            crop=bool(self.size),
+            to_grey=self.channels == 1,
+            features=features,
+            presumed_unlabelled=presumed and self.classes is None and self._location.remote,
+            presumed_uncaptioned=presumed and self.captions is None and not captioned,
         )
+
+    def _has_captions(self, records: Sequence[Record]) -> bool:
+        if manifest := self._location.manifest:
+            return manifest.captions
+        return self._index.captioned if self._indexed else any(map(has_caption, records))
 
     def _count_classes(self, records: Sequence[Record]) -> int:
         if self._location.manifest and self.classes != 0:
             return len(self._location.manifest.class_names)
         if self.classes is not None:
             return self.classes
-        labelled = _any_has(records, raw_label)
+        labelled = _any_label(records)
         if self._location.remote:
             require(
                 not labelled,
@@ -229,9 +261,9 @@ class Shards:
         return forms[0]
 
 
-def _any_has(records: Sequence[Record], field_of: Callable[[Record], str | None]) -> bool:
+def _any_label(records: Sequence[Record]) -> bool:
     for record in records:
         with suppress(Unreadable):
-            if field_of(record) is not None:
+            if raw_label(record) is not None:
                 return True
     return False

@@ -5,6 +5,8 @@ a CSV or JSONL table, an .npy, .npz or IDX file, or other shards. An interrupted
 """
 
 import argparse
+import math
+from dataclasses import fields
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,6 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep aspect ratios: crop to the nearest of nine shapes of area N²",
     )
     add("--channels", type=int, choices=(1, 3), help="default: 3 for image files, an array's own")
+    add(
+        "--range",
+        type=float,
+        nargs=2,
+        metavar=("BLACK", "WHITE"),
+        help="the values that are black and white in arrays and deep images (default: told from the values)",
+    )
     add("--format", choices=("png", "jpg"), default="png", help="png is lossless (default), jpg smaller")
     add("--shard-size", type=int, metavar="N", help="samples per shard (default: up to 256 MB of pixels)")
     add("--seed", type=int, default=0, help="of the shuffle")
@@ -67,6 +76,9 @@ def run(options: argparse.Namespace) -> None:
     for name, least in (("size", 1), ("shard_size", 1), ("workers", 1), ("class_depth", 0)):
         value = getattr(options, name)
         require(value is None or value >= least, f"--{name.replace('_', '-')} must be at least {least}.")
+    if options.range:
+        black, white = options.range = tuple(options.range)
+        require(-math.inf < black < white < math.inf, "--range takes the value of black, then that of white.")
     vae = {name: getattr(options, f"vae_{name}") for name in ("subfolder", "scale", "shift")}
     vae = {name: value for name, value in vae.items() if value is not None}
     require(options.vae or not vae, "The --vae-… options need --vae.")
@@ -75,11 +87,12 @@ def run(options: argparse.Namespace) -> None:
     if isinstance(options.vae, str):
         vae["model"] = options.vae
 
-    from cafm.data.packing.pack import LEFT_OUT, Options, pack
+    from cafm.data.packing.output import SKIPPED, UNREADABLE
+    from cafm.data.packing.pack import Options, pack
     from cafm.registry import make, rebuild
     from cafm.weights.pipelines import describe
 
-    settings = {name: value for name, value in vars(options).items() if name in Options.__annotations__}
+    settings = {f.name: getattr(options, f.name) for f in fields(Options) if hasattr(options, f.name)}
     codec = make("VAE", **vae) if options.vae else None
     if options.pipeline:
         card = describe(options.pipeline)
@@ -88,9 +101,18 @@ def run(options: argparse.Namespace) -> None:
     manifest = pack(options.source, options.out, Options(codec=codec, **settings))
     print(summary(manifest, options.out))
     if manifest.unreadable:
-        print(f"Left out {manifest.unreadable:,} unreadable, all listed in {options.out / LEFT_OUT}:")
-        with (options.out / LEFT_OUT).open(encoding="utf-8") as lines:
-            print("".join(f"  {line}" for line in islice(lines, 10)), end="")
+        _print_list(f"Left out {manifest.unreadable:,} unreadable", options.out / UNREADABLE)
+    if manifest.skipped:
+        _print_list(f"Passed over {counted(manifest.skipped, 'file')}", options.out / SKIPPED)
+
+
+def _print_list(heading: str, file: Path) -> None:
+    if not file.is_file():  # deleted since an earlier command finished the pack
+        print(f"{heading}.")
+        return
+    print(f"{heading}, all listed in {file}:")
+    with file.open(encoding="utf-8", errors="replace") as lines:
+        print("".join(f"  {line}" for line in islice(lines, 10)), end="")
 
 
 def summary(manifest: "Manifest", out: Path) -> str:
@@ -105,7 +127,5 @@ def summary(manifest: "Manifest", out: Path) -> str:
     shown = ", ".join(f"{n} = {names[n]} ({count:,})" for n, count in used[:10]) + ", …" * (len(used) > 10)
     lines.append(f"{counted(len(names), 'class')}: {shown}" if names else "No classes.")
     if len(used) < len(names):
-        lines.append(
-            f"{len(names) - len(used):,} classes have no image; --classes sorted omits such classes."
-        )
+        lines.append(f"{len(names) - len(used):,} classes have no image, and keep their numbers.")
     return "\n".join(lines)

@@ -19,6 +19,8 @@ class DataInfo:
     codec: dict[str, Any] | None = None  # the codec that has already compressed the samples, if any
     conditioner: dict[str, Any] | None = None  # the one whose features are stored beside the captions, if any
     buckets: tuple[tuple[int, int], ...] = ()  # the heights and widths of batches, where `shape` is only one
+    digest: str | None = None  # identifies the stored content and its order, wherever it lies
+    empty_classes: tuple[int, ...] = ()  # those without a sample, as far as that is known
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,13 @@ class Batches(Protocol):
     def __next__(self) -> TensorDict: ...
 
     def state(self) -> Any:
-        """What resuming needs besides the step, as JSON values."""
+        """What resuming needs besides the step, as JSON values.
 
-    def close(self) -> None: ...
+        It is cheap, and describes the position after the last batch returned, even if `next` has since raised.
+        """
+
+    def close(self) -> None:
+        """Stop reading, without waiting for a stalled download or worker."""
 
 
 @runtime_checkable

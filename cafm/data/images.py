@@ -6,7 +6,11 @@ from io import BytesIO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from cafm.data.deep import deep_values
+from cafm.data.ranges import BYTES, FULL, Scaling, to_bytes
+
 MAX_PIXELS = 100_000_000
+FULL_SCALE = Scaling()  # one file alone cannot tell that it uses only some of its bits
 # Named, because Pillow would otherwise hand PostScript in a file called .jpg to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 EXTENSIONS = frozenset(
@@ -18,15 +22,25 @@ class Unreadable(Exception):
     """One sample cannot be decoded. Whoever catches this counts it."""
 
 
-def decode_image(data: bytes) -> Image.Image:
+def decode_image(data: bytes, scaling: Scaling = FULL_SCALE) -> Image.Image:
     """An upright 8-bit image in mode L or RGB, with any transparency laid over white."""
+    image = open_image(data)
+    if isinstance(image, np.ndarray):
+        return _from_deep(image, scaling)
+    return Image.fromarray(scaled(np.asarray(image), scaling)) if BYTES in scaling.ranges else image
+
+
+def open_image(data: bytes) -> Image.Image | np.ndarray:
+    """As `decode_image`, but a file with more than 8 bits gives its values, with any channels last."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about odd metadata, which is not used
-            image = Image.open(BytesIO(data), formats=FORMATS)
+            image = _open(data)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if (values := deep_values(image, lambda: _open(data))) is not None:
+                return values
             ImageOps.exif_transpose(image, in_place=True)
-            return to_8_bits(image)
+            return _opaque(image)
     except Image.DecompressionBombError:
         raise Unreadable(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -39,7 +53,7 @@ def upright_size(data: bytes) -> tuple[int, int]:
     """The height and width that `decode_image` would give, from the header alone."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(BytesIO(data), formats=FORMATS)
+            image = _open(data)
             # PNG's own `getexif` would decode the pixels, and TIFF's size is upright already.
             turned = (
                 image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
@@ -49,14 +63,43 @@ def upright_size(data: bytes) -> tuple[int, int]:
     return image.size if turned else image.size[::-1]
 
 
-def to_8_bits(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips at 255
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise Unreadable(f"its values lie outside 0 to {white}")
-        if white > 1 and 0 < values.max() < 4096:  # 8 or 12 bits in a wider file
-            raise Unreadable(f"it would be black: its values reach {values.max()} of 65535. Rescale it first")
-        return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+def has_more_frames(data: bytes) -> bool:
+    """Whether this is an animation or has several pages. A phone's JPEG with a depth map does not count."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = _open(data)
+            return image.format != "MPO" and getattr(image, "is_animated", False)
+    except Exception:  # an array, or a file that is damaged beyond its first frame
+        return False
+
+
+def scaled(values: np.ndarray, scaling: Scaling) -> np.ndarray:
+    """The values as uint8."""
+    if reason := scaling.misfit(values):
+        raise Unreadable(reason)
+    bounds = scaling.range_of(values)
+    return values if values.dtype == np.uint8 and bounds == FULL[BYTES] else to_bytes(values, bounds)
+
+
+def colour_of(values: np.ndarray) -> np.ndarray:
+    """The values of `open_image` without any alpha channel."""
+    return values[..., :3] if values.ndim == 3 else values
+
+
+def _open(data: bytes) -> Image.Image:
+    return Image.open(BytesIO(data), formats=FORMATS)
+
+
+def _from_deep(values: np.ndarray, scaling: Scaling) -> Image.Image:
+    pixels = scaled(colour_of(values), scaling)
+    if values.shape[2:] == (4,):
+        alpha, (_, white) = values[..., 3], scaling.range_of(values)
+        opaque = white if alpha.max() <= white else 65535  # the alpha may have more bits than the colours
+        pixels = np.dstack([pixels, to_bytes(alpha, (0, opaque))])
+    return _opaque(Image.fromarray(pixels))
+
+
+def _opaque(image: Image.Image) -> Image.Image:
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -79,6 +122,8 @@ def center_crop(image: Image.Image, size: int) -> Image.Image:
 
 def fit(image: Image.Image, height: int, width: int, bucketed: bool) -> Image.Image:
     """For a bucket: the largest central part of its shape, scaled bicubically."""
+    if image.size == (width, height):
+        return image
     if not bucketed:
         return center_crop(image, height)
     return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
@@ -104,4 +149,4 @@ def from_array(array: np.ndarray) -> Image.Image:
     """An image from uint8 (height, width), with any channels first or last."""
     if array.ndim == 3 and array.shape[0] in (1, 3):
         array = array.transpose(1, 2, 0)
-    return to_8_bits(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
+    return _opaque(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))

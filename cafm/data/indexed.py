@@ -8,13 +8,12 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from cafm.contracts.data import Cursor
-from cafm.data.batches import Delivery, Feed, Tally, loader_options
+from cafm.data.batches import Delivery, Feed, Tally, deliver, loader_options
 from cafm.data.buckets import BucketOrder
 from cafm.data.images import Unreadable
 from cafm.data.index import Index
 from cafm.data.order import Order
 from cafm.data.samples import ATTEMPTS, Decoder, Sample, collate, too_many_in_a_row
-from cafm.errors import UsageError
 from cafm.randomness import derive_seed
 
 MEMORY_BYTES = 256 << 20  # data sets up to this size, both stored and decoded, are decoded only once
@@ -22,7 +21,7 @@ MEMORY_BYTES = 256 << 20  # data sets up to this size, both stored and decoded, 
 
 def indexed_batches(index: Index, decoder: Decoder, cursor: Cursor, workers: int, tally: Tally) -> Feed:
     decoded = len(index) * math.prod(decoder.shape) * np.dtype(decoder.dtype).itemsize
-    if max(decoded, index.bytes) <= MEMORY_BYTES and not decoder.features:
+    if max(decoded, index.stored_bytes) <= MEMORY_BYTES and not decoder.features:
         steps = RememberedSteps(index, decoder, cursor)
         return Feed(map(steps.__getitem__, itertools.count(cursor.step)), tally)
     return _from_workers(Steps(index, decoder, cursor), workers, tally)
@@ -47,12 +46,7 @@ class Steps(Dataset):
         self.order = Order(index.counts, cursor.seed)
 
     def __getitem__(self, step: int) -> Delivery:
-        corrupt: list[tuple[str, str]] = []
-        try:
-            columns = self.gather(self.choose(step), corrupt)
-        except UsageError as error:
-            return Delivery({}, corrupt, error.message)
-        return Delivery.of(columns, corrupt)
+        return deliver(lambda corrupt: Delivery.of(self.gather(self.choose(step), corrupt), corrupt))
 
     def choose(self, step: int) -> np.ndarray:
         share = self.cursor.share

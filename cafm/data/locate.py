@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from braceexpand import braceexpand
 
 from cafm.data.manifest import NAME, UNFINISHED, Manifest, Shard
-from cafm.data.remote import NotServed, is_url, open_url, shown
+from cafm.data.remote import CREDENTIALS, NotServed, is_url, open_url, shown, split_query
 from cafm.data.tars import SUFFIXES, decompressor
 from cafm.errors import UsageError, require, suggest
 
@@ -46,7 +46,7 @@ def locate(data: str | Sequence[str]) -> Location:
     for part in data.split("::") if isinstance(data, str) else data:
         for name in _expand(part.strip()):
             folder, file = _split(name)
-            query = name.removeprefix(shown(name))  # a signature, which the manifest and shards need too
+            _, query = split_query(name)  # a signature, which the manifest and shards need too
             manifest = manifest_in(folder, query)
             names = (
                 [name]
@@ -76,14 +76,19 @@ def open_shard(shard: Shard) -> Iterator[IO[bytes]]:
             file = stack.enter_context(open_url(shard.name, shard.bytes))
         else:
             file = stack.enter_context(Path(shard.name).open("rb"))
-        decompress = decompressor(shown(shard.name))
+        decompress = decompressor(file_name(shard.name))
         yield stack.enter_context(decompress(file)) if decompress else file
+
+
+def file_name(name: str) -> str:
+    """The last part of a path or URL."""
+    return Path(split_query(name)[0]).name
 
 
 def require_present(data: str) -> None:
     """For a plain path that may name more than shards. Patterns and URLs are left to `locate`."""
     present = data in BUILT_IN or re.search(r"[*?[{:]", data) or _exists(data)
-    require(present, f"{data} does not exist.{suggest(data, BUILT_IN)}")
+    require(present, f"{shown(data)} does not exist.{suggest(data, BUILT_IN)}")
 
 
 def is_shard(name: str) -> bool:
@@ -98,6 +103,10 @@ def _expand(part: str) -> list[str]:
             f"{part} names both built-in data and a folder here. Write ./{part} for the folder.",
         )
         return [str(BUILT_IN[part])]
+    require(
+        not (is_url(part) and CREDENTIALS.match(part, part.index("://") + 3)),
+        "A URL in DATA cannot hold a password. Use a signed URL.",
+    )
     part = unquote(part.removeprefix("file://")) if part.startswith("file://") else part
     if not is_url(part) and _exists(part):
         return [str(Path(part).expanduser())]
@@ -126,16 +135,17 @@ def _matches(pattern: str) -> list[str]:
         return [str(Path(pattern).expanduser())]
     found = map(Path, sorted(glob.glob(str(Path(pattern).expanduser()), recursive=True)))  # noqa: PTH207
     matches = [str(path) for path in found if is_shard(path.name) or (path / NAME).is_file()]
-    require(matches, f"There are no shards at {pattern}.{suggest(pattern, BUILT_IN)}")
+    require(matches, f"There are no shards at {shown(pattern)}.{suggest(pattern, BUILT_IN)}")
     return matches
 
 
 def _split(name: str) -> tuple[str, str]:
     """The folder, and the shard's file name unless the whole folder is meant."""
     if is_url(name):
-        folder, _, file = shown(name).rpartition("/")
+        address, _ = split_query(name)
+        folder, _, file = address.rpartition("/")
         whole = file in ("", NAME) or folder.endswith("/") or "." not in file
-        return (shown(name).removesuffix(NAME).rstrip("/"), "") if whole else (folder, file)
+        return (address.removesuffix(NAME).rstrip("/"), "") if whole else (folder, file)
     path = Path(name)
     if path.is_dir():
         return name, ""
@@ -156,6 +166,7 @@ def _manifest_in(folder: str, query: str) -> Manifest | None:
             return None
     if Path(name).is_file():
         return Manifest.parse(Path(name).read_bytes(), name)
+    require(not Path(name).is_symlink(), f"{name} is a link to a file that is missing. Copy the data again.")
     require(
         not Path(folder, UNFINISHED).exists(),
         f"{folder} is only partly packed. Repeat the `cafm pack` command to finish it.",

@@ -11,7 +11,8 @@ from cafm.files import write_text
 
 NAME = "manifest.json"
 UNFINISHED = ".packing"  # a folder that exists until the manifest is written
-FORMAT, VERSION = "cafm-shards", 1
+FORMAT, VERSION = "cafm-shards", 2  # version 1 lacks the checksums and `skipped`
+REQUIRED = ("format", "version", "shape", "class_names", "captions", "codec", "shards")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Shard:
     name: str  # a path or URL; in a manifest, the file's name
     count: int | None = None
     bytes: int | None = None
+    checksum: str | None = None
 
 
 @dataclass
@@ -34,9 +36,11 @@ class Manifest:
     shards: list[Shard] = field(default_factory=list)
     buckets: list[list[int]] = field(default_factory=list)  # heights and widths; `shape` is then the square's
     conditioner: dict[str, Any] | None = None  # that made the stored features of the captions
+    skipped: int = 0  # the source's files, or parts of them, that are in no sample
+    version: int = VERSION
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, **asdict(self)}
+        return {"format": FORMAT, "version": self.version, **asdict(self)}
 
     def write(self, path: Path) -> None:
         write_text(path, json.dumps(self.to_json(), indent=1) + "\n")
@@ -44,16 +48,71 @@ class Manifest:
     @classmethod
     def parse(cls, data: bytes, name: str) -> "Manifest | None":
         """None for another tool's file of the same name."""
-        if FORMAT.encode() not in data:
-            return None
         try:
-            stored = json.loads(data)
-            del stored["format"]
-            version = stored.pop("version")
-            require(version == VERSION, f"{name} has version {version}, not {VERSION}. Update cafm.")
-            shards = [Shard(**shard) for shard in stored["shards"]]
-            if not all(re.fullmatch(r"\w[\w.-]*", shard.name) for shard in shards):
-                raise ValueError("a shard's name is not a plain file name")
-            return cls(**{**stored, "shape": tuple(stored["shape"]), "shards": shards})
-        except (ValueError, KeyError, TypeError) as error:
-            raise UsageError(f"{name} is damaged ({error}). Copy or pack the data again.") from error
+            if is_ours(data):
+                return cls._from_json(json.loads(data), name)
+            if not _is_foreign(data):
+                raise ValueError("it describes nothing")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            remedy = "" if is_ours(data) else " If it is another tool's file, move it away."
+            raise UsageError(f"{name} is damaged ({error}). Copy or pack the data again.{remedy}") from error
+        return None
+
+    @classmethod
+    def _from_json(cls, stored: dict[str, Any], name: str) -> "Manifest":
+        version = stored["version"]
+        require(version <= VERSION, f"{name} has version {version}, newer than {VERSION}. Update cafm.")
+        if missing := [key for key in REQUIRED if key not in stored]:
+            raise ValueError(f"it lacks {missing[0]}")
+        del stored["format"]
+        shards = [Shard(**shard) for shard in stored["shards"]]
+        manifest = cls(**{**stored, "shape": tuple(stored["shape"]), "shards": shards})
+        if wrong := [key for key, sound in manifest._soundness().items() if not sound]:
+            raise ValueError(f"its {wrong[0]} cannot be right")
+        return manifest
+
+    def _soundness(self) -> dict[str, bool]:
+        names, counts = self.class_names, self.class_counts
+        return {
+            "version": _are_counts([self.version], least=1),
+            "shape": len(self.shape) > 0 and _are_counts(list(self.shape), least=1),
+            "class_names": isinstance(names, list) and all(isinstance(name, str) for name in names),
+            "class_counts": _are_counts(counts) and len(counts) <= len(names),
+            "captions": isinstance(self.captions, bool),
+            "preprocessing": isinstance(self.preprocessing, dict),
+            "codec": _is_signature(self.codec),
+            "conditioner": _is_signature(self.conditioner),
+            "counts": _are_counts([self.count, self.unreadable, self.skipped]),
+            "buckets": all(_are_counts(size, least=1) and len(size) == 2 for size in self.buckets),
+            "shards": all(map(_is_entry, self.shards)) and bool(self.shards or not self.count),
+        }
+
+
+def is_ours(data: bytes) -> bool:
+    """Whether `cafm pack` wrote this, even if a part of it is damaged."""
+    return FORMAT.encode() in data or (b'"class_counts"' in data and b'"shards"' in data)
+
+
+def _is_foreign(data: bytes) -> bool:
+    """Other tools write JSON or JSON lines, and some servers answer any address with a web page."""
+    text = data.decode("utf-8-sig").lstrip()
+    if text.startswith("<"):
+        return True
+    first, _ = json.JSONDecoder().raw_decode(text)
+    return isinstance(first, dict | list) and bool(first)
+
+
+def _are_counts(values: Any, least: int = 0) -> bool:
+    return isinstance(values, list) and all(type(value) is int and value >= least for value in values)
+
+
+def _is_signature(value: Any) -> bool:
+    return value is None or (isinstance(value["component"], str) and isinstance(value["arguments"], dict))
+
+
+def _is_entry(shard: Shard) -> bool:
+    return bool(
+        re.fullmatch(r"\w[\w.-]*", shard.name)  # a plain file name
+        and _are_counts([number for number in (shard.count, shard.bytes) if number is not None])
+        and (shard.checksum is None or re.fullmatch(r"[0-9a-f]{64}", shard.checksum))
+    )

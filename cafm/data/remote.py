@@ -1,18 +1,31 @@
 """Files over HTTP, continuing where a connection broke. No shell or other program is involved."""
 
 import io
+import logging
 import re
 import time
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from http.client import HTTPException, HTTPResponse
 from typing import IO, Any
 from urllib.error import HTTPError
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 from cafm.errors import UsageError, require
 
 PAUSES_S = (0, 0.5, 2, 8, 20)  # before each further try; any progress starts the list again
 TIMEOUT_S = 30
+MAX_WAIT_S = 300  # that a server may ask for in all, without progress; other ranks give up after ten minutes
+
+# "user:password@" after any scheme. A password may hold a slash, but "host:8000/" is no password.
+CREDENTIALS = re.compile(r"(?<=://)(?:[^/?\s]*@|[^/:?\s\[]+:(?!\d*[/?])[^@\s]*@)")
+# The query of a URL, or the "?name=value" of one whose scheme is missing or mistyped. "::" starts the next name.
+QUERY = re.compile(
+    r"(?:(https?://(?:\[[^]]*])?(?:(?!::)[^?])*)\?|\?(?=[\w%.-]+=)).*?(?=::|\Z)", re.IGNORECASE | re.DOTALL
+)
+
+log = logging.getLogger(__name__)
 
 
 class NotServed(UsageError):
@@ -23,14 +36,27 @@ def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
-def shown(name: str) -> str:
-    """Without the query of any URL in it, which may hold a signature."""
-    return re.sub(r"(https?://[^?]*)\?.*?(?=::|$)", r"\1", name, flags=re.IGNORECASE)
+def shown(text: str) -> str:
+    """The text without the passwords and queries of its URLs. Whatever follows a query is cut off with it."""
+    return QUERY.sub(r"\1", CREDENTIALS.sub("", text))
+
+
+def split_query(name: str) -> tuple[str, str]:
+    """A URL up to its question mark, and the rest. A local path has no query."""
+    address, mark, query = name.partition("?")
+    return (address, mark + query) if is_url(name) else (name, "")
 
 
 def open_url(url: str, size: int | None = None, pauses: tuple[float, ...] | None = None) -> IO[bytes]:
-    require("@" not in urlsplit(url).netloc, "A URL in DATA cannot hold a password. Use a signed URL.")
+    """The file at `url`, which must have `size` bytes if that is given."""
     return io.BufferedReader(_Download(url, size, PAUSES_S if pauses is None else pauses), 1 << 18)
+
+
+def start_of(url: str, count: int) -> tuple[bytes, int | None]:
+    """The file's first `count` bytes, and its size if the server tells it."""
+    download = _Download(url, None, PAUSES_S)
+    with io.BufferedReader(download, count) as file:
+        return file.read(count), download.size
 
 
 class _Download(io.RawIOBase):
@@ -46,7 +72,8 @@ class _Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self.position == self.size:
             return 0
-        for pause in (*self.pauses, None):
+        pauses, waited = iter(self.pauses), 0.0
+        while True:
             try:
                 data = (self.response or self._connect()).read1(len(buffer))
                 if not data and self.size is not None:
@@ -56,14 +83,26 @@ class _Download(io.RawIOBase):
                 return len(data)
             except (OSError, HTTPException) as error:
                 self._disconnect()
+                name, cause = shown(self.url), shown(str(error))
                 if isinstance(error, HTTPError) and error.code < 500 and error.code not in (408, 429):
-                    raise NotServed(f"{shown(self.url)} cannot be fetched: {error}.") from None
-                failure = error
-                time.sleep(pause or 0)
-        raise UsageError(
-            f"{shown(self.url)} failed {len(self.pauses) + 1} times at byte {self.position:,}: {failure}. "
-            "Check the address and the connection, then repeat the command."
-        )
+                    raise NotServed(f"{name} cannot be fetched: {cause}.") from None
+                asked = _retry_after(error)
+            if asked > 0:
+                waited += asked
+                require(
+                    waited <= MAX_WAIT_S,
+                    f"{name} is busy ({cause}) and asks for a wait of {waited:,.0f} s, beyond the limit of "
+                    f"{MAX_WAIT_S} s. Repeat the command later.",
+                )
+                log.warning("%s is busy (%s). Waiting %.0f s, as it asks.", name, cause, asked)
+                time.sleep(asked)
+            elif (pause := next(pauses, None)) is not None:
+                time.sleep(pause)
+            else:
+                raise UsageError(
+                    f"{name} failed {len(self.pauses) + 1} times at byte {self.position:,}: {cause}. "
+                    "Check the address and the connection, then repeat the command."
+                )
 
     def close(self) -> None:
         self._disconnect()
@@ -71,8 +110,11 @@ class _Download(io.RawIOBase):
 
     def _connect(self) -> HTTPResponse:
         headers = {"Range": f"bytes={self.position}-"} if self.position else {}
-        request = Request(quote(self.url, safe="%/:=&?~+!$,;'@()*[]"), headers=headers)
-        self.response = response = urlopen(request, timeout=TIMEOUT_S)
+        try:
+            request = Request(quote(self.url, safe="%/:=&?~+!$,;'@()*[]"), headers=headers)
+            self.response = response = urlopen(request, timeout=TIMEOUT_S)
+        except ValueError as error:
+            raise UsageError(f"{shown(self.url)} cannot be fetched: {shown(str(error))}.") from None
         skip = 0 if response.status == 206 else self.position  # not every server knows ranges
         if response.length is not None:
             size = self.position - skip + response.length
@@ -94,3 +136,23 @@ class _Download(io.RawIOBase):
         if self.response:
             self.response.close()
         self.response = None
+
+
+def _retry_after(error: Exception) -> float:
+    """The seconds that the server's Retry-After header asks for, or 0."""
+    if not isinstance(error, HTTPError):
+        return 0
+    value = error.headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return float(value)
+    # A date counts from the server's clock, since ours may differ.
+    then, now = _timestamp(value), _timestamp(error.headers.get("Date", "")) or time.time()
+    return 0 if then is None else then - now
+
+
+def _timestamp(http_date: str) -> float | None:
+    try:
+        date = parsedate_to_datetime(http_date)
+    except (ValueError, OverflowError):
+        return None
+    return date.replace(tzinfo=date.tzinfo or UTC).timestamp()

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cafm.data import images
 from cafm.data.images import Unreadable
-from cafm.data.tars import PAYLOADS, Record
+from cafm.data.records import PAYLOADS, Record
 from cafm.errors import UsageError
 
 LABEL_NAMES = ("label", "cls", "class", "class_id")
@@ -45,8 +45,15 @@ class Decoder:
     to_grey: bool = False  # whether one channel may be made of a colour image
     bucketed: bool = False
     features: bool = False
+    # Set where only the first samples of a stream were seen to have none, so that a later one is not lost.
+    presumed_unlabelled: bool = False
+    presumed_uncaptioned: bool = False
 
     def __call__(self, record: Record) -> Sample:
+        if self.presumed_unlabelled and raw_label(record) is not None:
+            raise _unexpected(record, "label", "Shards.classes=0")
+        if self.presumed_uncaptioned and has_caption(record):
+            raise _unexpected(record, "caption", "Shards.captions=False")
         label = label_of(record) if self.classes else None
         if self.classes and label is None:
             raise Unreadable("it has no label")
@@ -82,6 +89,13 @@ class Decoder:
         return images.to_array(image, channels)
 
 
+def _unexpected(record: Record, what: str, setting: str) -> UsageError:
+    return UsageError(
+        f"{record.name} has a {what}, unlike the first samples. Run `cafm pack` on the shards, "
+        f"or ignore the {what}s with {setting}."
+    )
+
+
 def too_many_in_a_row(name: str, reason: str) -> UsageError:
     return UsageError(f"{ATTEMPTS} samples in a row are corrupt; the last was {name}: {reason}.")
 
@@ -102,13 +116,24 @@ def collate(samples: Sequence[Sample]) -> dict[str, Any]:
     return columns
 
 
-def payload_of(record: Record) -> Image.Image | np.ndarray:
-    """The sample's first image, or else its array."""
+def check_regular(record: Record) -> None:
+    for file in record.files.values():
+        if not file.regular:
+            raise Unreadable(f"{file.name} is a link. Make the tar with --dereference --hard-dereference")
+
+
+def payload_field(record: Record) -> str:
+    """The field of the sample's first image, or else of its array."""
     found = sorted((name for name in record.members if name in PAYLOADS), key="npy".__eq__)
     if not found:
-        raise Unreadable("it has no image (in a tar, a sample's files must follow each other)")
-    data = record.members[found[0]]
-    return _read_array(data) if found[0] == "npy" else images.decode_image(data)
+        raise Unreadable("it has no image in a supported format")
+    return found[0]
+
+
+def payload_of(record: Record) -> Image.Image | np.ndarray:
+    check_regular(record)
+    field = payload_field(record)
+    return read_array(record.members[field]) if field == "npy" else images.decode_image(record.members[field])
 
 
 def raw_label(record: Record) -> str | None:
@@ -136,14 +161,32 @@ def class_number(label: str) -> int | None:
     return int(number) if number.is_integer() and 0 <= number < MAX_CLASSES and "_" not in label else None
 
 
-def text_of(record: Record) -> str | None:
+def captions_of(record: Record) -> list[str]:
+    """The sample's caption, or those of a list in its JSON."""
     if "txt" not in record.members:
-        text = _from_json(record, TEXT_NAMES)
-        return text if isinstance(text, str) else None
+        found = _from_json(record, (*TEXT_NAMES, "captions"))
+        return [text for text in (found if isinstance(found, list) else [found]) if isinstance(text, str)]
     try:
-        return record.members["txt"].decode("utf-8-sig").strip()
+        return [record.members["txt"].decode("utf-8-sig").strip()]
     except UnicodeDecodeError:
         raise Unreadable("its caption is not UTF-8 text") from None
+
+
+def has_caption(record: Record) -> bool:
+    try:
+        return "txt" in record.members or bool(captions_of(record))
+    except Unreadable:
+        return False
+
+
+def text_of(record: Record) -> str | None:
+    captions = captions_of(record)
+    if len(captions) > 1:
+        raise UsageError(
+            f"{record.name} has several captions. Run `cafm pack` on the shards, which makes a sample of each, "
+            "or set Shards.captions=False."
+        )
+    return captions[0] if captions else None
 
 
 def stated_size(record: Record) -> tuple[int, int] | None:
@@ -185,12 +228,13 @@ def _from_json(record: Record, names: Sequence[str]) -> Any:
         values = json.loads(record.members["json"]) if "json" in record.members else None
     except (ValueError, RecursionError):
         raise Unreadable("its .json file is not valid JSON") from None
-    return (
-        next((values[name] for name in names if name in values), None) if isinstance(values, dict) else None
-    )
+    if not isinstance(values, dict):
+        return None
+    stated = {name.lower(): value for name, value in values.items() if value is not None}
+    return next((stated[name] for name in names if name in stated), None)
 
 
-def _read_array(data: bytes) -> np.ndarray:
+def read_array(data: bytes) -> np.ndarray:
     """As `np.load`, but without a copy and without parsing the same header for every sample."""
     start = data.find(b"\n", 10) + 1
     try:

@@ -9,6 +9,7 @@ import logging
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,31 +17,46 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from cafm.contracts.data import Cursor
-from cafm.data.batches import Delivery, Feed, Tally, loader_options
+from cafm.data.batches import Delivery, Feed, Tally, deliver, loader_options
+from cafm.data.checksums import HEADER_BYTES, Checksum, check_checksum, stated_checksum
 from cafm.data.images import Unreadable
 from cafm.data.index import check_count
 from cafm.data.locate import open_shard
 from cafm.data.manifest import Shard
 from cafm.data.order import permutation
+from cafm.data.records import Record, adjacent_records, usable
 from cafm.data.remote import shown
-from cafm.data.samples import ATTEMPTS, Decoder, Sample, collate, too_many_in_a_row
-from cafm.data.tars import Record, read_records
+from cafm.data.samples import ATTEMPTS, Decoder, Sample, collate, label_of, too_many_in_a_row
+from cafm.data.tars import Member, read_members
 from cafm.errors import UsageError, require
 
 BLOCK_SAMPLES, BLOCK_BYTES = 4096, 256 << 20  # a block ends at either
+SORTED_RUN = 64  # neighbours that share a class on average, beyond which shards count as sorted by class
 
 log = logging.getLogger(__name__)
 
 
-def stream_records(shard: Shard) -> Iterator[Record]:
-    name, count = shown(shard.name), 0
+def stream_files(shard: Shard) -> Iterator[Member]:
+    """Every file of a shard. Another shard in its place is noticed at the start, and damage at the end."""
+    name = shown(shard.name)
     try:
         with open_shard(shard) as file:
-            for record in read_records(file, name):
-                count += 1
-                yield record
+            if shard.checksum is None:
+                yield from read_members(file, name)
+                return
+            check_checksum(shard, stated_checksum(file.read(HEADER_BYTES)))
+            checksum = Checksum()
+            yield from checksum.adding(read_members(file, name, start=HEADER_BYTES))
+            check_checksum(shard, str(checksum))
     except OSError as error:
         raise UsageError(f"The shard {name} cannot be read: {error.strerror or error}.") from error
+
+
+def stream_records(shard: Shard) -> Iterator[Record]:
+    name, count = shown(shard.name), 0
+    for record in adjacent_records(usable(stream_files(shard), name), name):
+        count += 1
+        yield record
     check_count(shard, count)
 
 
@@ -59,23 +75,23 @@ class StreamFeed(Feed):
         states = [state for state in cursor.saved if state]
         saved = states[cursor.rank] if len(states) == cursor.ranks else None
         self.workers = saved["workers"] if saved else min(workers, max(1, len(shards) // cursor.ranks))
-        self.turn = saved["turn"] if saved else max((state["turn"] + 1 for state in states), default=0)
+        turn = saved["turn"] if saved else max((state["turn"] + 1 for state in states), default=0)
         if states and not saved:
             log.warning("The number of ranks has changed, so the rest of each half-read shard is skipped.")
         with warnings.catch_warnings(action="ignore"):  # torchdata calls a function that torch deprecates
-            stream = Stream(shards, decoder, cursor, self.turn)
+            stream = Stream(shards, decoder, cursor, turn)
             self.loader = StatefulDataLoader(stream, **loader_options(self.workers))
         if saved:
             self.loader.load_state_dict(saved["loader"])
         super().__init__(iter(self.loader), tally)
+        self.position = self._position_at(turn)
 
-    def receive(self) -> Delivery:
-        delivery = super().receive()
-        self.turn = max(self.turn, delivery.turn)
-        return delivery
+    def position_after(self, delivery: Delivery) -> dict[str, Any]:
+        return self._position_at(max(self.position["turn"], delivery.turn))
 
-    def state(self) -> Any:
-        return {"workers": self.workers, "turn": self.turn, "loader": self.loader.state_dict()}
+    def _position_at(self, turn: int) -> dict[str, Any]:
+        """The loader keeps its workers' places up to date by itself, so this waits for none of them."""
+        return {"workers": self.workers, "turn": turn, "loader": self.loader.state_dict()}
 
 
 @dataclass
@@ -110,11 +126,10 @@ class Reader:
         return self
 
     def __next__(self) -> Delivery:
-        corrupt: list[tuple[str, str]] = []
-        try:
-            samples = [self._sample(corrupt) for _ in self.stream.cursor.share]
-        except UsageError as error:
-            return Delivery({}, corrupt, error.message)
+        return deliver(self._batch)
+
+    def _batch(self, corrupt: list[tuple[str, str]]) -> Delivery:
+        samples = [self._sample(corrupt) for _ in self.stream.cursor.share]
         return Delivery.of(collate(samples), corrupt, self.place.turn)
 
     def _sample(self, corrupt: list[tuple[str, str]]) -> Sample:
@@ -135,6 +150,8 @@ class Reader:
         for place, record in self._in_order(start):
             new_epoch = place.turn // per_epoch != start.turn // per_epoch
             if block and (new_epoch or len(block) == BLOCK_SAMPLES or size >= BLOCK_BYTES):
+                if start.sample == 0 and start.turn < self.readers and not new_epoch:
+                    self._require_mixed(block)
                 while ready:
                     yield ready.popleft()
                 order = permutation(len(block), self.stream.cursor.seed, "block", self.number, *start[:2])
@@ -143,9 +160,24 @@ class Reader:
             if not block:
                 start = place
             block.append(record)
-            size += record.end - record.start
+            size += record.size
             if ready:
                 yield ready.popleft()
+
+    def _require_mixed(self, block: Sequence[Record]) -> None:
+        """Shuffling within blocks cannot mix shards that are sorted by class. Those of `cafm pack` never are."""
+        if self.stream.decoder.classes < 2 or self.stream.shards[0].count is not None:
+            return
+        labels = []
+        for record in block:
+            with suppress(Unreadable):
+                labels.append(label_of(record))
+        runs = sum(1 for _ in itertools.groupby(labels))
+        require(
+            len(labels) <= runs * SORTED_RUN,
+            f"{block[0].shard} is sorted by class, so the batches of a stream would each hold few classes. "
+            "Run `cafm pack` on the shards, or read them as uncompressed local tars.",
+        )
 
     def _in_order(self, start: Place) -> Iterator[tuple[Place, Record]]:
         shards = self.stream.shards

@@ -1,4 +1,4 @@
-"""Samples in a tar file, by WebDataset's convention.
+"""The files in a tar.
 
 The headers are parsed here because `tarfile`, and so webdataset's own reader, takes a file that is cut or
 damaged between two members for a complete one. It is also several times slower.
@@ -10,20 +10,18 @@ import lzma
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import IO, Any
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
 
-from webdataset.tariterators import base_plus_ext
-
-from cafm.data.images import EXTENSIONS
 from cafm.errors import UsageError
 
 BLOCK = 512
 END = bytes(2 * BLOCK)
 MAX_MEMBER_BYTES = 1 << 30
-PAYLOADS = EXTENSIONS | {"npy"}
-NOTES = frozenset({"cls", "txt", "json", "features"})
-DOCUMENTS = frozenset({"readme", "license", "licence", "manifest", "metadata", "info", "stats", "classes"})
+EDGE = (
+    2048  # bytes at each end of a file that abridged reading keeps; they lie beside headers, so cost no seek
+)
+NEVER_ABRIDGED = (".cls", ".json", ".txt", ".text", ".caption")
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".tar.gz": gzip.open,
     ".tgz": gzip.open,
@@ -33,70 +31,46 @@ DECOMPRESSORS: dict[str, Callable[..., Any]] = {
 SUFFIXES = (".tar", *DECOMPRESSORS)
 
 
-@dataclass(slots=True)
-class Record:
-    """One undecoded sample: its members by lower-case extension, and the bytes that they span."""
+class Member(NamedTuple):
+    """A file in a tar."""
 
-    shard: str
-    key: str
-    members: dict[str, bytes]
-    start: int = 0
-    end: int = 0
+    name: str
+    data: bytes
+    size: int
+    start: int  # of its first header
+    end: int  # of its padding
+    regular: bool = True  # unlike a link, which has no content
 
     @property
-    def name(self) -> str:
-        return f"{self.key} in {self.shard}"
+    def extension(self) -> str:
+        return self.name.rpartition(".")[2].lower()
+
+    @property
+    def offset(self) -> int:
+        """Where its content starts."""
+        return self.end - self.size - -self.size % BLOCK
 
 
 def decompressor(name: str) -> Callable[..., Any] | None:
     return next((open_ for suffix, open_ in DECOMPRESSORS.items() if name.lower().endswith(suffix)), None)
 
 
-def read_records(file: IO[bytes], shard: str, skip_payloads: bool = False) -> Iterator[Record]:
-    """Every sample up to the tar's closing block. Skipped payloads, which need seeking, come out empty."""
-    record = None
-    extras: list[tuple[str, bytes]] = []
+def read_members(file: IO[bytes], shard: str, abridged: bool = False, start: int = 0) -> Iterator[Member]:
+    """Every file from the position `start`, where `file` stands, up to the tar's closing block.
+
+    Abridged, which needs seeking, a large image or array gives only its two ends.
+    """
+    with naming_damage(shard):
+        yield from _members(file, abridged, start)
+
+
+@contextmanager
+def naming_damage(shard: str) -> Iterator[None]:
+    """Turn the errors of reading and decompressing a tar into a message."""
     try:
-        for name, data, start, end in _members(file, skip_payloads):
-            key, field = base_plus_ext(name)
-            extension = name.rpartition(".")[2].lower()
-            if key is None or not (extension in PAYLOADS or extension in NOTES) or _is_litter(name):
-                continue
-            if extension in ("txt", "json") and key.rpartition("/")[2].lower() in DOCUMENTS:
-                continue
-            if record is None or key != record.key:
-                if record:
-                    yield _completed(record, extras)
-                record, extras = Record(shard, key, {}, start), []
-            if "." in field:
-                extras.append((extension, data))
-            elif extension in record.members:
-                raise _ambiguous(record, extension)
-            else:
-                record.members[extension] = data
-            record.end = end
+        yield
     except (EOFError, ValueError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise UsageError(f"The shard {shard} is cut or damaged ({error}). Copy or pack it again.") from error
-    if record:
-        yield _completed(record, extras)
-
-
-def _completed(record: Record, extras: list[tuple[str, bytes]]) -> Record:
-    """Members such as `a.depth.png` or `a.alt.txt` count only where the sample has no plain one."""
-    has_payload = not extras or not PAYLOADS.isdisjoint(record.members)
-    for extension, data in extras:
-        if extension in PAYLOADS and not has_payload and extension in record.members:
-            raise _ambiguous(record, extension)
-        if extension in NOTES or not has_payload:
-            record.members.setdefault(extension, data)
-    return record
-
-
-def _ambiguous(record: Record, extension: str) -> UsageError:
-    return UsageError(
-        f"{record.shard} has several .{extension} files for the sample {record.key}, because a sample's name "
-        "ends at its first dot. Unpack the shard and run `cafm pack` on the folder."
-    )
 
 
 def write_record(file: IO[bytes], key: str, members: Mapping[str, bytes]) -> None:
@@ -107,32 +81,28 @@ def write_record(file: IO[bytes], key: str, members: Mapping[str, bytes]) -> Non
         file.writelines([header.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % BLOCK)])
 
 
-def _is_litter(name: str) -> bool:
-    return any(part.startswith((".", "__")) and part not in (".", "..") for part in name.split("/"))
-
-
-def _members(file: IO[bytes], skip_payloads: bool) -> Iterator[tuple[str, bytes, int, int]]:
-    """Each regular file's name, content, and the offsets of its first header and of its padded end."""
-    start = end = 0
-    long_name = None
+def _members(file: IO[bytes], abridged: bool, start: int) -> Iterator[Member]:
+    end, long_name = start, None
     while (header := _read(file, BLOCK)) != END[:BLOCK]:
         name, size, kind = _parse_header(header, end)
         name = long_name or name
         padded = size + -size % BLOCK
         end += BLOCK + padded
-        if skip_payloads and kind == b"0" and name.rpartition(".")[2].lower() not in ("cls", "json"):
-            file.seek(padded, 1)
-            data = b""
+        regular = kind in (b"0", b"\0", b"7")
+        if abridged and regular and size > 2 * EDGE and not name.lower().endswith(NEVER_ABRIDGED):
+            data = _read(file, EDGE)
+            file.seek(size - 2 * EDGE, 1)
+            data += _read(file, EDGE)
         else:
             data = _read(file, size)
-            _read(file, padded - size)
+        _read(file, padded - size)
         if kind == b"L":  # GNU's and POSIX's ways to name the next member
             long_name = data.rstrip(b"\0").decode(errors="replace")
         elif kind == b"x":
             long_name = data.partition(b" path=")[2].partition(b"\n")[0].decode(errors="replace")
-        else:
-            if kind in (b"0", b"\0", b"1", b"2"):  # a link has no content, so it is counted as unreadable
-                yield name, data, start, end
+        elif kind != b"K":  # the long target of the next member, a link
+            if regular or kind in (b"1", b"2", b"S"):  # hard and symbolic links, and sparse files
+                yield Member(name, data, size, start, end, regular)
             start, long_name = end, None
     while rest := file.read(1 << 16):  # reading to the end also checks a compressed file's checksum
         if rest.strip(b"\0"):

@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from PIL import Image
 import cafm
 from cafm.cli import main
 from cafm.contracts.data import Cursor
+from cafm.data.packing.pack import Packer
 
 
 def encoded(image, format="PNG", **options):
@@ -74,6 +76,19 @@ def everything(path, **settings):
 
 def pack(source, out, *options):
     return main(["pack", str(source), str(out), "--workers=1", *map(str, options)])
+
+
+def pack_two_shards(source, out, *options):
+    """A pack that is interrupted when it begins its third shard."""
+    write_shard = Packer._write_shard
+
+    def interrupted(self, number, *rest):
+        if number == 2:
+            raise KeyboardInterrupt
+        return write_shard(self, number, *rest)
+
+    with mock.patch.object(Packer, "_write_shard", interrupted):
+        assert pack(source, out, *options) == 130
 
 
 def write_files(folder, files):

@@ -26,7 +26,7 @@ def folder(tmp_path):
 
 def test_every_sample_once_per_epoch(folder):
     source = shards(folder)
-    assert source.info == DataInfo((3, 8, 8), classes=5, count=30)
+    assert source.info == DataInfo((3, 8, 8), classes=5, count=30, digest=source.info.digest)
     numbers = flat(read(source, 15)[0])
     assert sorted(numbers[:30]) == sorted(numbers[30:]) == list(range(30))
     assert everything(folder)["label"].tolist() == [n % 5 for n in range(30)]

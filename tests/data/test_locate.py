@@ -50,13 +50,15 @@ def test_mistakes(tmp_path, monkeypatch, data, message):
         locate(data)
 
 
-def test_the_first_version_of_the_format_opens():
-    assert shards(PACKED).info.class_names == ("even", "odd")
-    batch = everything(PACKED, captions=True)
+@pytest.mark.parametrize("version", ["shards-v1", "shards-v2"])
+def test_every_version_of_the_format_opens(version):
+    folder = PACKED.with_name(version)
+    assert shards(folder).info.class_names == ("even", "odd")
+    batch = everything(folder, captions=True)
     assert sorted(zip(numbers_in(batch), batch["label"].tolist(), batch["text"], strict=True)) == [
         (n, n % 2, f"number {n}") for n in range(4)
     ]
-    part = shards(PACKED / "shard-000001.tar").info
+    part = shards(folder / "shard-000001.tar").info
     assert (part.count, part.classes) == (2, 2)
 
 
@@ -71,6 +73,6 @@ def test_the_manifest_exposes_missing_cut_and_newer_data(tmp_path):
     with pytest.raises(UsageError, match=r"shard-000001\.tar is missing"):
         locate(str(folder))
     manifest = folder / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
-    with pytest.raises(UsageError, match="version 2"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
+    with pytest.raises(UsageError, match="version 3"):
         locate(str(folder))

@@ -4,12 +4,14 @@ import tarfile
 import pytest
 
 from cafm import UsageError
-from cafm.data.tars import read_records
+from cafm.data.records import adjacent_records, usable
+from cafm.data.tars import read_members
 from tests.data.helpers import write_tar
 
 
-def records(data, **options):
-    return [(r.key, r.members) for r in read_records(io.BytesIO(data), "some.tar", **options)]
+def records(data):
+    files = usable(read_members(io.BytesIO(data), "some.tar"), "some.tar")
+    return [(r.key, r.members) for r in adjacent_records(files, "some.tar")]
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -21,14 +23,14 @@ def test_long_names_and_litter(tmp_path, format):
     assert records(data) == [(key, {"jpeg": b"x", "cls": b"1"}), ("b", {"png": b"y"})]
 
 
-@pytest.mark.parametrize("skip_payloads", [False, True])
-def test_every_cut_and_every_damaged_header_is_noticed(tmp_path, skip_payloads):
-    data = write_tar(tmp_path / "a.tar", [(f"{n}.png", b"x" * 600) for n in range(3)]).read_bytes()
-    damaged = [data[:cut] for cut in range(0, 3 * 1536 + 1, 128)]
-    damaged += [data[:1536] + fill * 512 + data[2048:] for fill in (b"\0", b"?")]
-    for variant in [*damaged, data[:1536] + b"7" + data[1537:]]:
+@pytest.mark.parametrize("abridged", [False, True])
+def test_every_cut_and_every_damaged_header_is_noticed(tmp_path, abridged):
+    data = write_tar(tmp_path / "a.tar", [(f"{n}.png", b"x" * 5000) for n in range(3)]).read_bytes()
+    damaged = [data[:cut] for cut in range(0, 3 * 5632 + 1, 128)]
+    damaged += [data[:5632] + fill * 512 + data[6144:] for fill in (b"\0", b"?")]
+    for variant in [*damaged, data[:5632] + b"7" + data[5633:]]:
         with pytest.raises(UsageError, match=r"some\.tar is cut or damaged"):
-            records(variant, skip_payloads=skip_payloads)
+            list(read_members(io.BytesIO(variant), "some.tar", abridged))
 
 
 def test_names_that_would_merge_are_refused(tmp_path):
@@ -40,6 +42,5 @@ def test_names_that_would_merge_are_refused(tmp_path):
 def test_members_with_a_longer_extension_never_displace_the_plain_ones(tmp_path):
     names = ["a.depth.png", "a.jpg", "a.mask.png", "a.alt.txt", "a.txt", "b.image.png"]
     tar = write_tar(tmp_path / "a.tar", [(name, name.encode()) for name in names])
-    with tar.open("rb") as file:
-        members = [record.members for record in read_records(file, "a.tar")]
+    members = [members for _, members in records(tar.read_bytes())]
     assert members == [{"jpg": b"a.jpg", "txt": b"a.txt"}, {"png": b"b.image.png"}]

@@ -15,11 +15,14 @@ from PIL import Image
 from cafm.data import images
 from cafm.data.images import Unreadable
 from cafm.data.packing.items import Collection, Item, spool
+from cafm.data.packing.survey import AS_VECTORS, scaling_of_array
+from cafm.data.ranges import Range, Scaling, to_bytes
 from cafm.errors import UsageError, require
 
 IMAGE_KEYS = ("images", "x", "imgs", "data", "x_train", "train_images", "arr_0")
 LABEL_KEYS = ("labels", "y", "targets", "target", "label", "y_train", "train_labels", "arr_1")
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+SMALLEST_SIDE = 8  # of an oblong image; a narrower array is more likely a signal with several channels
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,16 @@ def arrays_in(folder: Path) -> Path | None:
     return next(iter(sorted(filter(is_array_file, folder.glob("*train-images*")))), None)
 
 
-def array_collection(path: Path, labels_path: Path | None, scratch: Path) -> Collection:
+def labels_beside(path: Path) -> Path | None:
+    """The file that is named alike, with "labels" for "images"."""
+    sibling = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1"))
+    return sibling if sibling != path and sibling.is_file() else None
+
+
+def array_collection(
+    path: Path, labels_path: Path | None, scratch: Path, given: Range | None, as_images: bool
+) -> Collection:
+    """Images or vectors. With `as_images` or a given range, the user has said that they are no signals."""
     x = _open(path, IMAGE_KEYS, scratch / "images")
     if x is None:
         raise UsageError(f"{path} has no array named {', '.join(IMAGE_KEYS)}.")
@@ -47,32 +59,91 @@ def array_collection(path: Path, labels_path: Path | None, scratch: Path) -> Col
         np.save(scratch / "rows.npy", np.ascontiguousarray(x))
         x = np.load(scratch / "rows.npy", mmap_mode="r")
     if x.ndim == 2 and x.dtype.kind == "f":
-        decode, shape = _Row(x.shape[1:], x.dtype.str, None), x.shape[1:]
+        shape, scaling = x.shape[1:], Scaling()
+        _report_spread(x)
     else:
-        require(
-            images.is_picture(blank := np.zeros(x.shape[1:], np.uint8)),
-            f"{path} has the shape {x.shape}. Images need (N, H, W), (N, H, W, C) or (N, C, H, W).",
-        )
-        picture = images.from_array(blank)
-        decode = _Row(x.shape[1:], x.dtype.str, _value_range(x, path))
-        shape = (len(picture.getbands()), picture.height, picture.width)
-    return Collection(_items(x, labels, path.stat().st_mtime_ns), decode, shape)
+        shape = _image_shape(x, path, as_images or given is not None)
+        scaling = scaling_of_array(x, str(path), given)
+        _require_alpha(x, path, scaling)
+    return Collection(
+        _items(x, labels, path.stat().st_mtime_ns),
+        _Row(x.shape[1:], x.dtype.str),
+        shape,
+        scaling=scaling,
+        skipped=_other_arrays(path, own_labels=labels_path is None),
+    )
 
 
 @dataclass(frozen=True)
 class _Row:
     shape: tuple[int, ...]
     dtype: str
-    black_and_white: tuple[float, float] | None  # None for vectors, which keep their values
 
-    def __call__(self, data: bytes) -> Image.Image | np.ndarray:
+    def __call__(self, data: bytes, scaling: Scaling) -> Image.Image | np.ndarray:
         x = np.frombuffer(data, self.dtype).reshape(self.shape)
-        if not np.isfinite(x).all():
-            raise Unreadable("it holds values that are not finite")
-        if self.black_and_white is None:
-            return x.astype(np.float32)
-        black, white = self.black_and_white
-        return images.from_array(np.rint((x.astype(float) - black) * 255 / (white - black)).astype(np.uint8))
+        if x.ndim > 1:
+            return images.from_array(images.scaled(x, scaling))
+        with np.errstate(over="ignore"):
+            vector = x.astype(np.float32)
+        if not np.isfinite(vector).all():
+            raise Unreadable("it holds values that are not finite in float32")
+        return vector
+
+
+def _image_shape(x: np.ndarray, path: Path, as_images: bool) -> tuple[int, ...]:
+    require(
+        images.is_picture(blank := np.zeros(x.shape[1:], np.uint8)),
+        f"{path} has the shape {x.shape}. Images need (N, H, W), (N, H, W, C) or (N, C, H, W), with 1 or 3 "
+        f"channels. {AS_VECTORS}",
+    )
+    picture = images.from_array(blank)
+    oblong = picture.height != picture.width and (x.ndim == 3 or min(picture.size) < SMALLEST_SIDE)
+    require(
+        as_images or not oblong or x.dtype in (np.uint8, np.bool_),
+        f"{path} has the shape {x.shape}, so it may hold signals, which would be rounded to 8 bits. "
+        f"If they are images, give --range BLACK WHITE. {AS_VECTORS}",
+    )
+    return len(picture.getbands()), picture.height, picture.width
+
+
+def _require_alpha(x: np.ndarray, path: Path, scaling: Scaling) -> None:
+    """A fourth channel is taken for transparency, of which most values are fully clear or fully opaque."""
+    if x.shape[3:] == (4,) and x.shape[1] not in (1, 3):
+        fourth = to_bytes(np.nan_to_num(_some_rows(x)[..., 3]), scaling.range_of(x))
+        require(
+            np.isin(fourth, (0, 255)).mean() >= 0.5 and fourth.any(),
+            f"The fourth channel of {path} does not look like transparency, and would be lost. "
+            f"For images, save the first three, x[..., :3]. {AS_VECTORS}",
+        )
+
+
+def _report_spread(x: np.ndarray) -> None:
+    values = _some_rows(x).astype(float)
+    values = values[np.isfinite(values)]
+    if values.size and not 0.1 <= (spread := np.sqrt(np.mean(values**2))) <= 10:
+        log.info(
+            "The vectors keep their values, which are about %.2g in size, beside noise of size 1.", spread
+        )
+
+
+def _some_rows(x: np.ndarray) -> np.ndarray:
+    return x[:: max(1, len(x) // 100)]
+
+
+def _other_arrays(path: Path, own_labels: bool) -> list[str]:
+    """Those arrays of an .npz file that are neither its images nor its labels."""
+    if path.suffix.lower() != ".npz":
+        return []
+    with zipfile.ZipFile(path) as archive:
+        used = [_member(archive, IMAGE_KEYS), _member(archive, LABEL_KEYS) if own_labels else None]
+        others = [name for name in archive.namelist() if name not in used]
+    return [f"{path.name}: {name}: only the array {used[0]} and its labels are packed" for name in others]
+
+
+def _member(archive: zipfile.ZipFile, keys: tuple[str, ...]) -> str | None:
+    """The first of `keys` that the archive has."""
+    members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+    return next((members[key] for key in keys if key in members), None)
 
 
 def _items(x: np.memmap, labels: np.ndarray | None, stamp: int) -> Iterator[Item]:
@@ -82,22 +153,8 @@ def _items(x: np.memmap, labels: np.ndarray | None, stamp: int) -> Iterator[Item
         yield Item(f"row {row}", str(x.filename), x.offset + row * size, size, label, None, stamp)
 
 
-def _value_range(x: np.ndarray, path: Path) -> tuple[float, float]:
-    if x.dtype == np.uint8:
-        return 0, 255
-    low, high = np.fmin.reduce(x, axis=None), np.fmax.reduce(x, axis=None)
-    ranges = {"f": [(0, 1), (-1, 1), (0, 255)], "b": [(0, 1)]}.get(x.dtype.kind, [(0, 255), (0, 65535)])
-    for black, white in ranges:
-        if black <= low and high <= white:
-            log.info("The values run from %g to %g, so %g is black and %g is white.", low, high, black, white)
-            return black, white
-    raise UsageError(f"The values in {path} run from {low:g} to {high:g}. Convert them to uint8.")
-
-
-def _labels(path: Path, given: Path | None, scratch: Path) -> np.ndarray | None:
-    """From the given file, the same .npz, or a file named alike with "labels" for "images"."""
-    sibling = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1"))
-    file = given or (sibling if sibling != path and sibling.is_file() else None)
+def _labels(path: Path, file: Path | None, scratch: Path) -> np.ndarray | None:
+    """From the given file, or else from the same .npz."""
     if file is None and path.suffix.lower() != ".npz":
         return None
     labels = _open(file or path, (*LABEL_KEYS, "arr_0") if file else LABEL_KEYS, scratch / "labels")
@@ -110,7 +167,8 @@ def _labels(path: Path, given: Path | None, scratch: Path) -> np.ndarray | None:
         labels.ndim and labels.size == len(labels),
         f"The labels in {file or path} have the shape {labels.shape}. Give one label for each image.",
     )
-    return labels.reshape(-1).astype(str) if labels.dtype.kind == "S" else labels.reshape(-1)
+    flat = labels.reshape(-1)
+    return np.char.decode(flat, "utf-8", "backslashreplace") if flat.dtype.kind == "S" else flat
 
 
 def _open(path: Path, keys: tuple[str, ...], copy: Path) -> np.memmap | None:
@@ -119,9 +177,8 @@ def _open(path: Path, keys: tuple[str, ...], copy: Path) -> np.memmap | None:
     try:
         if suffix == ".npz":
             with zipfile.ZipFile(path) as archive:
-                members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-                found = [members[key] for key in keys if key in members]
-                return np.lib.format.open_memmap(spool(archive.open(found[0]), copy), "r") if found else None
+                found = _member(archive, keys)
+                return np.lib.format.open_memmap(spool(archive.open(found), copy), "r") if found else None
         if suffix == ".gz":
             with gzip.open(path) as file:
                 return _open_idx(spool(file, copy))  # type: ignore[arg-type]

@@ -1,14 +1,20 @@
 """Giving each label its class number."""
 
 import logging
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from cafm.data.samples import class_number
+from cafm.data.text import plain_text
 from cafm.errors import UsageError, require, suggest
 from cafm.files import read_text
 from cafm.imagenet import imagenet_synsets
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", "?"})
+HEADINGS = frozenset({"name", "names", "class", "classes", "class_name", "label", "labels", "category"})
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +29,7 @@ def number_classes(
     """
     if choice == "none" or not labels:
         return [], {}
-    clean = {label: _clean(label) for label in labels}
+    clean = {label: _clean(label, numbered) for label in labels}
     numbers = {label: number for label in labels if (number := class_number(clean[label])) is not None}
     all_numbers = len(numbers) == len(labels)
     if numbered and choice is None and len(labels) / 2 < len(numbers) < len(labels):
@@ -31,8 +37,10 @@ def number_classes(
             f"The label {min(clean.keys() - numbers.keys())!r} is no class number, unlike most others. "
             "Correct it, or take all labels as names with --classes sorted."
         )
-    listed = _read_names(Path(choice)) if choice not in (None, "sorted") else list(known)
     named = set(clean.values())
+    if numbered and choice is None and not all_numbers:
+        _require_distinct(named)
+    listed = _read_names(Path(choice), named) if choice not in (None, "sorted") else list(known)
     if all_numbers and choice != "sorted" and (numbered or listed) and (known or not named <= set(listed)):
         count = max(numbers.values()) + 1
         require(len(listed) >= count or not listed, f"{choice} names fewer than the {count} classes.")
@@ -47,14 +55,44 @@ def number_classes(
     places = {name: number for number, name in enumerate(names)}
     if unlisted := sorted(named - places.keys()):
         raise UsageError(f"{choice} does not list the class {unlisted[0]}.{suggest(unlisted[0], names)}")
+    if repeated := sorted(name for name, count in Counter(names).items() if count > 1 and name in named):
+        raise UsageError(f"{choice} lists the class {repeated[0]} more than once. Remove all but one.")
     return names, {label: places[name] for label, name in clean.items()}
 
 
-def _clean(label: str) -> str:
-    """macOS writes accents as separate characters, and a folder's name need not be valid text."""
-    return unicodedata.normalize("NFC", label.encode(errors="backslashreplace").decode())
+def _clean(label: str, numbered: bool = False) -> str:
+    """A folder's name need not be valid text, and a spreadsheet may write the number 7 as 7.0."""
+    name = plain_text(label.encode(errors="backslashreplace").decode())
+    return re.sub(r"^([0-9]+)\.0+$", r"\1", name) if numbered else name
 
 
-def _read_names(path: Path) -> list[str]:
+def _require_distinct(names: Collection[str]) -> None:
+    """Refuse typed labels that would each become a class although they probably mean none, or the same."""
+    remedy = "Correct the labels, or take them as they are with --classes sorted."
+    spellings: dict[str, str] = {}
+    for name in sorted(names):
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        require(plain not in MISSING, f"The label {name!r} seems to stand for a missing one. {remedy}")
+        first = spellings.setdefault(plain, name)
+        require(first == name, f"The labels {first!r} and {name!r} seem to be one class. {remedy}")
+
+
+def _read_names(path: Path, labels: Collection[str]) -> list[str]:
+    """One name a line. Lines may start with their numbers, as in "0 cat"."""
     require(path.is_file(), f"--classes takes sorted, none or a file with one name a line, not {path}.")
-    return [_clean(line.strip()) for line in read_text(path).splitlines() if line.strip()]
+    names = [name for line in read_text(path).splitlines() if (name := _clean(line))]
+    require(names, f"{path} is empty. It needs one class name a line.")
+    if names[0] in labels:
+        return names
+    require(
+        not re.match(r"[\[{]|```", names[0]), f"{path} starts with {names[0][:20]}. It needs one name a line."
+    )
+    require(names[0].casefold() not in HEADINGS, f"{path} starts with the heading {names[0]!r}. Remove it.")
+    numbered = [found for name in names if (found := re.fullmatch(r"([0-9]+)[\s,;:.]+(\D.*)", name))]
+    if len(numbered) < len(names) or not set(names).isdisjoint(labels):
+        return names
+    require(
+        [int(found[1]) for found in numbered] == list(range(len(names))),
+        f"The lines of {path} are numbered, but not as 0, 1, 2… Give one name a line, for class 0 first.",
+    )
+    return [found[2].strip() for found in numbered]

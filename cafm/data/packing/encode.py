@@ -13,6 +13,7 @@ from cafm.data.images import Unreadable
 from cafm.data.packing.convert import CHUNK, Converted, Packed
 from cafm.data.packing.items import Item
 from cafm.data.samples import features_bytes
+from cafm.data.text import plain_text
 
 
 def encoded(
@@ -24,7 +25,7 @@ def encoded(
         items, converted = [item for item, _ in batch], [x for _, x in batch]
         features: list[bytes | None] = [None] * len(batch)
         if conditioner:
-            captions = [caption_bytes(item).decode().strip() for item in items]  # as a reader will see them
+            captions = [caption_bytes(item).decode() for item in items]  # as a reader will see them
             features = [features_bytes(tokens) for tokens in conditioner.encode(captions, device)]
         yield from zip(
             items, _compressed(converted, codec, device) if codec else converted, features, strict=True
@@ -32,17 +33,17 @@ def encoded(
 
 
 def caption_bytes(item: Item) -> bytes:
-    return (item.text or "").encode(errors="replace")
+    return plain_text(item.text or "").encode(errors="replace")
 
 
 def _compressed(batch: list[Converted], codec: Codec, device: torch.device) -> list[Converted]:
-    by_size: dict[Any, dict[int, Any]] = defaultdict(dict)
+    by_size: dict[Any, dict[int, Packed]] = defaultdict(dict)
     for place, x in enumerate(batch):
         if not isinstance(x, Unreadable):
-            by_size[x.size][place] = x.payload
+            by_size[x.size][place] = x
     batch = list(batch)
-    for size, pixels in by_size.items():
-        latents = codec.compress(torch.from_numpy(np.stack(list(pixels.values()))).to(device))
-        for place, latent in zip(pixels, latents.cpu().numpy(), strict=True):
-            batch[place] = Packed(latent, size)
+    for alike in by_size.values():
+        latents = codec.compress(torch.from_numpy(np.stack([x.payload for x in alike.values()])).to(device))
+        for (place, x), latent in zip(alike.items(), latents.cpu().numpy(), strict=True):
+            batch[place] = x._replace(payload=latent)
     return batch

@@ -4,8 +4,9 @@ import logging
 import os
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from stat import S_ISREG
 
@@ -13,7 +14,8 @@ from PIL import Image
 
 from cafm.data.images import EXTENSIONS, FORMATS
 from cafm.data.packing.items import Collection, Item
-from cafm.data.packing.tables import Row, read_table
+from cafm.data.packing.tables import Row, only_table, read_table, report_unused_columns
+from cafm.data.records import TABLES
 from cafm.errors import require
 from cafm.imagenet import imagenet_synsets
 
@@ -24,6 +26,7 @@ PICTURES = EXTENSIONS | {
     *("dng", "cr2", "cr3", "nef", "arw", "orf", "raf", "rw2", "jpg_large"),
 }
 SPLITS = frozenset({"val", "valid", "validation", "test"})
+NO_IMAGE = "it is no image"
 
 log = logging.getLogger(__name__)
 
@@ -31,42 +34,59 @@ log = logging.getLogger(__name__)
 class Folder:
     def __init__(self, root: Path, out: Path, class_depth: int | None) -> None:
         self.root, self.out = root, out.resolve()
-        self.others: Counter[str] = Counter()
+        self.used: set[str] = set()  # the tables, the files that they name, and the captions that were read
         self.depth = self._class_depth() if class_depth is None else class_depth
 
-    def collection(self, table: Path | None) -> Collection:
-        if table is None:
-            return Collection(self._found(), numbered=False)
-        labelled = any(row.label is not None for row in read_table(table))
-        return Collection(self._listed(table, labelled), numbered=labelled)
+    def collection(self, table: Path | None, find_tables: bool = False) -> Collection:
+        """The images, as the given table lists them, or else those that are found in the folder and below."""
+        tables = {"": table} if table else self._tables() if find_tables else {}
+        labelled = any(row.label is not None for path in tables.values() for row in read_table(path))
+        skipped: list[str] = []
+        return Collection(self._items(tables, labelled, skipped), numbered=labelled, skipped=skipped)
 
-    def _found(self) -> Iterator[Item]:
-        self.others.clear()
-        for name in self._pictures():
-            item = self._item(name, self._class_of(name))
-            try:
-                yield item._replace(text=_sidecar(item.file))
-            except UnicodeDecodeError:
-                yield item._replace(problem="its caption is not UTF-8 text")
-        if self.others:
-            kinds = ", ".join(f"{count} .{kind}" for kind, count in self.others.most_common(8))
-            log.info("Files that are not images, passed over: %s.", kinds)
+    def _tables(self) -> dict[str, Path]:
+        """Each table by the folder that it describes, as in Hugging Face's train/metadata.jsonl."""
+        found: dict[str, list[Path]] = defaultdict(list)
+        for name, cause in self._walk():
+            folder, slash, file = name.rpartition("/")
+            if cause and file.lower() in TABLES:
+                found[folder + slash].append(self.root / name)
+        tables: dict[str, Path] = {}
+        for prefix in sorted(found):
+            if _described_by(prefix, tables) is None:  # the outermost one counts
+                tables[prefix] = only_table(found[prefix])
+        if tables:
+            more = f" and {len(tables) - 1:,} more" if len(tables) > 1 else ""
+            log.info("Reading %s%s. To pack without tables: --table none", min(tables.values()), more)
+        return tables
 
-    def _listed(self, table: Path, labelled: bool) -> Iterator[Item]:
-        rows = 0
-        for row in read_table(table):
-            rows += 1
-            name = self._name_of(row, table)
-            item = self._item(name, row.label if labelled else self._class_of(name))
-            yield item._replace(name=f"{name} (row {rows})", text=row.text)
-        if (pictures := sum(1 for _ in self._pictures())) > rows:
-            log.warning(
-                "%s holds %d images, but only the %d in %s are packed.", self.root, pictures, rows, table
-            )
+    def _items(self, tables: dict[str, Path], labelled: bool, skipped: list[str]) -> Iterator[Item]:
+        for prefix, table in tables.items():
+            self.used.add(os.path.relpath(table, self.root))
+            for number, row in enumerate(read_table(table), 1):
+                name = self._name_of(row, prefix, table)
+                self.used.add(name)
+                item = self._item(name, row.label if labelled else self._class_of(name))
+                item = item._replace(text=row.text) if row.text else self._with_sidecar(item)
+                yield item._replace(name=f"{name} (row {number})")
+            report_unused_columns(table)
+        others = []
+        for name, cause in self._walk():
+            if cause is None and (listing := _described_by(name, tables)):
+                cause = f"it has no row in {listing.name}"
+            if cause is None:
+                yield self._with_sidecar(self._item(name, None if labelled else self._class_of(name)))
+            elif name not in self.used:
+                others.append((name, cause))
+        others = [(name, cause) for name, cause in others if name not in self.used]
+        skipped += [f"{name}: {cause}" for name, cause in others]
+        if kinds := Counter(_extension(name) or "(none)" for name, cause in others if cause == NO_IMAGE):
+            counts = ", ".join(f"{count} .{kind}" for kind, count in kinds.most_common(8))
+            log.info("Files that are not images, passed over: %s.", counts)
 
-    def _name_of(self, row: Row, table: Path) -> str:
+    def _name_of(self, row: Row, prefix: str, table: Path) -> str:
         root = self.root.absolute()
-        name = os.path.relpath(root / row.file.replace("\\", "/"), root)
+        name = os.path.relpath(root / prefix / row.file.replace("\\", "/"), root)
         require(
             not name.startswith(".." + os.sep),
             f"{table}, line {row.line}: {row.file} lies outside {self.root}. "
@@ -75,6 +95,20 @@ class Folder:
         spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
         return next((s for s in spellings if os.path.lexists(root / s)), name)
 
+    def _with_sidecar(self, item: Item) -> Item:
+        """The item with the caption in the file beside it, if there is one."""
+        stem, _ = os.path.splitext(item.name)  # noqa: PTH122
+        for name in (
+            (f"{item.name}.txt", f"{stem}.txt", f"{stem}.TXT", f"{stem}.caption") if item.file else ()
+        ):
+            if os.path.isfile(file := f"{self.root}/{name}"):  # noqa: PTH113
+                self.used.add(name)
+                try:
+                    return item._replace(text=Path(file).read_text(encoding="utf-8-sig").strip())
+                except UnicodeDecodeError:
+                    return item._replace(problem="its caption is not UTF-8 text")
+        return item
+
     def _item(self, name: str, label: str | None) -> Item:
         file = f"{self.root}/{name}"
         try:
@@ -82,7 +116,7 @@ class Folder:
         except (OSError, ValueError) as error:
             return Item(name, problem=getattr(error, "strerror", None) or str(error))
         problem = None if S_ISREG(status.st_mode) else "it is not a regular file"
-        return Item(name, file, 0, status.st_size, label, None, status.st_mtime_ns, problem)
+        return Item(name, file, 0, status.st_size, label, None, status.st_mtime_ns, problem, _extension(name))
 
     def _class_of(self, name: str) -> str | None:
         folders = name.split("/")[:-1]
@@ -92,8 +126,8 @@ class Folder:
         """The first level with several folders of images. Without one, there are no classes."""
         prefix, depth = "", 1
         while True:
-            folders = [e.name for e in self._entries(prefix) if e.is_dir()]
-            folders = [name for name in folders if next(self._pictures(f"{prefix}{name}/"), None)]
+            folders = [e.name for e in self._entries(prefix) if e.is_dir() and not _is_litter(e.name)]
+            folders = [name for name in folders if self._has_pictures(f"{prefix}{name}/")]
             names = {re.sub(r"[^a-z]+$", "", name.lower()) for name in folders}  # as in train2017
             require(
                 not (names & {"train", "training"} and names & SPLITS and len(names) <= 4),
@@ -106,23 +140,45 @@ class Folder:
                 return 0
             prefix, depth = f"{prefix}{folders[0]}/", depth + 1
 
-    def _pictures(self, prefix: str = "", parents: tuple[Path, ...] = ()) -> Iterator[str]:
-        """Names relative to the root. Links are followed, unless they lead back up."""
+    def _has_pictures(self, prefix: str) -> bool:
+        return any(cause is None for _, cause in self._walk(prefix))
+
+    def _walk(self, prefix: str = "", parents: tuple[Path, ...] = ()) -> Iterator[tuple[str, str | None]]:
+        """Each name relative to the root, with None for a picture, or else the cause for passing it over."""
         here = (self.root / prefix).resolve()
-        if here in parents or here == self.out or (prefix and self.root.resolve().is_relative_to(here)):
+        if here == self.out:
+            return
+        if here in parents or (prefix and self.root.resolve().is_relative_to(here)):
+            yield prefix, "it is a link that leads back up"
             return
         for entry in self._entries(prefix):
-            kind = entry.name.rpartition(".")[2].lower() if "." in entry.name else "(none)"
-            if entry.is_dir():
-                yield from self._pictures(f"{prefix}{entry.name}/", (*parents, here))
-            elif kind in PICTURES or (kind == "(none)" and entry.is_file() and _looks_like_a_picture(entry)):
-                yield prefix + entry.name
-            elif kind != "txt":
-                self.others[kind] += 1
+            name, kind = prefix + entry.name, _extension(entry.name)
+            if _is_litter(entry.name):
+                yield name, "it is hidden, or belongs to the operating system"
+            elif entry.is_dir():
+                yield from self._walk(f"{name}/", (*parents, here))
+            elif kind in PICTURES or (not kind and entry.is_file() and _looks_like_a_picture(entry)):
+                yield name, None
+            else:
+                yield name, "it is no image's caption" if kind in ("txt", "caption") else NO_IMAGE
 
     def _entries(self, prefix: str) -> Iterator[os.DirEntry[str]]:
         with os.scandir(self.root / prefix) as entries:
-            yield from (e for e in entries if not e.name.startswith(".") and e.name.lower() not in LITTER)
+            yield from entries
+
+
+def _described_by(name: str, tables: dict[str, Path]) -> Path | None:
+    """The table of the folder that holds `name`, or of one above it."""
+    prefixes = accumulate((f"{folder}/" for folder in name.split("/")[:-1]), initial="")
+    return next((tables[prefix] for prefix in prefixes if prefix in tables), None)
+
+
+def _extension(name: str) -> str:
+    return os.path.splitext(name)[1][1:].lower()  # noqa: PTH122
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in LITTER
 
 
 def _looks_like_a_picture(entry: os.DirEntry[str]) -> bool:
@@ -133,11 +189,3 @@ def _looks_like_a_picture(entry: os.DirEntry[str]) -> bool:
     except (OSError, Image.DecompressionBombError):
         pass  # it is listed with its problem later
     return True
-
-
-def _sidecar(image: str) -> str | None:
-    stem, _ = os.path.splitext(image)  # noqa: PTH122
-    for name in (f"{image}.txt", f"{stem}.txt", f"{stem}.TXT") if image else ():
-        if os.path.isfile(name):  # noqa: PTH113
-            return Path(name).read_text(encoding="utf-8-sig").strip()
-    return None

@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -14,7 +14,11 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from cafm.data.images import decode_image
+from cafm.data.images import Unreadable, decode_image
+from cafm.data.ranges import Scaling
+from cafm.data.tars import MAX_MEMBER_BYTES
+
+Decode = Callable[[bytes, Scaling], Image.Image | np.ndarray]  # an item's bytes → an image, or a vector
 
 
 class Item(NamedTuple):
@@ -26,17 +30,29 @@ class Item(NamedTuple):
     size: int = 0
     label: str | None = None
     text: str | None = None
-    stamp: int = 0  # changes when the content does
+    stamp: int = 0  # its file's time of modification
     problem: str | None = None  # why it must be left out, if that is known already
+    extension: str = ""  # of an image file
+    content: str | None = None  # a checksum of its bytes, once they have been read
+
+    @property
+    def identity(self) -> list[str | None]:
+        """All that decides the sample that it becomes."""
+        return [self.name, self.label, self.text, self.content]
+
+    def having(self, data: bytes) -> "Item":
+        return self._replace(content=hashlib.sha256(data).hexdigest())
 
 
 @dataclass
 class Collection:
     items: Iterable[Item]
-    decode: Callable[[bytes], Image.Image | np.ndarray] = decode_image  # runs in the workers
+    decode: Decode = decode_image  # runs in the workers
     shape: tuple[int, ...] | None = None  # where all samples have the same
     numbered: bool = True  # whether a label such as "7" means the class of that number
     class_names: Sequence[str] = ()  # of those numbers
+    scaling: Scaling | None = None  # unless the image files must be measured for it
+    skipped: list[str] = field(default_factory=list)  # "name: cause"; complete once `items` has been read
 
 
 class Plan:
@@ -48,7 +64,7 @@ class Plan:
             "PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; CREATE TABLE items (place BLOB, item TEXT);"
         )
         self.labels: Counter[str | None] = Counter()
-        self.count = self.captioned = self.checksum = 0
+        self.count = self.captioned = self.dates = 0
         listed = tqdm(items, "listing", unit=" images", delay=2, leave=False)
         self.database.executemany("INSERT INTO items VALUES (?, ?)", (self._row(i, seed) for i in listed))
 
@@ -56,16 +72,42 @@ class Plan:
         for (row,) in self.database.execute("SELECT item FROM items ORDER BY place"):
             yield Item(*json.loads(row))
 
+    @property
+    def dated_checksum(self) -> str:
+        """What a manifest of version 1 knows its source by: names, sizes and dates."""
+        return f"{self.dates:032x}"
+
     def close(self) -> None:
         self.database.close()
 
     def _row(self, item: Item, seed: int) -> tuple[bytes, str]:
         self.count += 1
-        self.checksum ^= int.from_bytes(_digest(item._replace(file="")))  # whatever the order of listing
+        dated = [item.name, "", item.start, item.size, item.label, item.text, item.stamp, item.problem]
+        self.dates ^= int.from_bytes(_digest(dated))  # whatever the order of listing
         if not item.problem:
             self.labels[item.label] += 1
             self.captioned += bool(item.text)
         return _digest([seed, item.name]), json.dumps(item)
+
+
+def read_item(item: Item) -> bytes:
+    if item.problem:
+        raise Unreadable(item.problem)
+    if item.size > MAX_MEMBER_BYTES:
+        raise Unreadable(f"it is larger than the limit of {MAX_MEMBER_BYTES >> 30} GiB")
+    try:
+        with open(item.file, "rb") as file:  # noqa: PTH123 (a Path costs as much as the read)
+            file.seek(item.start)
+            return file.read(item.size)
+    except OSError as error:
+        raise Unreadable(error.strerror) from error
+
+
+def with_content(item: Item) -> Item:
+    try:
+        return item.having(read_item(item))
+    except Unreadable:
+        return item
 
 
 def spool(file: IO[bytes], path: Path) -> Path:

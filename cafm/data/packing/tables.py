@@ -2,22 +2,28 @@
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from cafm.data.records import TABLE_SUFFIXES
 from cafm.data.samples import LABEL_NAMES, TEXT_NAMES
 from cafm.errors import UsageError, require
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
-STEMS = ("metadata", "captions", "labels")  # a table of this name in the folder is used unasked
 FILE_NAMES = ("file_name", "file", "image", "path", "image_path", "file_path", "image_file", "image_name")
 COLUMNS = (
     "It needs a column file_name (or file, image, path), and one of caption (or text, prompt) "
     "and label (or class)."
 )
+NO_HEADER = f"has no image column, or no header. {COLUMNS} Points go in an .npy file of floats."
+FENCE = re.compile(r"```\w*")  # around a table that was copied from a chat or a page
+
+Cells = dict[str, Any]  # by the plain name of their column
+
+log = logging.getLogger(__name__)
 
 
 class Row(NamedTuple):
@@ -27,34 +33,60 @@ class Row(NamedTuple):
     text: str | None
 
 
-def table_in(folder: Path) -> Path | None:
-    tables = [path for stem in STEMS for suffix in SUFFIXES if (path := folder / (stem + suffix)).is_file()]
-    require(len(tables) < 2, f"{folder} holds several tables. Choose one with --table.")
-    return tables[0] if tables else None
+def only_table(found: Sequence[Path]) -> Path:
+    """The one table to read among those of a folder."""
+    tables = [path for path in found if path.suffix.lower() in TABLE_SUFFIXES]
+    require(tables, f"{found[0]} cannot be read. Save it as .jsonl or .csv, or pack without it: --table none")
+    require(len(tables) == 1, f"{found[0].parent} holds several tables. Choose one with --table.")
+    return tables[0]
 
 
 def read_table(path: Path) -> Iterator[Row]:
+    described = False
+    for line, cells in read_cells(path, FILE_NAMES, NO_HEADER):
+        name, label, text = (cell(cells, names) for names in (FILE_NAMES, LABEL_NAMES, TEXT_NAMES))
+        require(isinstance(name, str), f"{path}, line {line}, names no file. {COLUMNS}")
+        require(
+            not any(isinstance(value, list | dict) for value in (label, text)),
+            f"{path}, line {line}: a label or caption must be one value. Give each its own line.",
+        )
+        described = described or label is not None or text is not None
+        yield Row(line, name, *(None if value is None else str(value) for value in (label, text)))
+    require(described, f"{path} has no captions or labels. {COLUMNS}")
+
+
+def report_unused_columns(path: Path) -> None:
+    _, cells = next(read_cells(path, FILE_NAMES, NO_HEADER))
+    used = [_column(cells, names) for names in (FILE_NAMES, LABEL_NAMES, TEXT_NAMES)]
+    if unused := [name for name in cells if name and name not in used]:
+        log.info("These columns of %s are not packed: %s.", path, ", ".join(unused))
+
+
+def read_cells(
+    path: Path, needed: Sequence[str], no_header: str, columns: int = 2
+) -> Iterator[tuple[int, Cells]]:
+    """Each row with its line. A CSV's header has at least so many `columns`, of which one is `needed`."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = _json_rows if path.suffix.lower() in (".jsonl", ".ndjson") else _csv_rows
-            described = False
-            for line, cells in rows(file, path):
-                name, label, text = (_cell(cells, names) for names in (FILE_NAMES, LABEL_NAMES, TEXT_NAMES))
-                require(isinstance(name, str), f"{path}, line {line}, names no file. {COLUMNS}")
-                require(
-                    not any(isinstance(value, list | dict) for value in (label, text)),
-                    f"{path}, line {line}: a label or caption must be one value. Give each its own line.",
-                )
-                described = described or label is not None or text is not None
-                yield Row(line, name, *(None if value is None else str(value) for value in (label, text)))
-            require(described, f"{path} has no captions or labels. {COLUMNS}")
+            if path.suffix.lower() in (".jsonl", ".ndjson"):
+                yield from _json_rows(file, path)
+            elif found := _find_header(file, needed, columns):
+                yield from _csv_rows(file, path, *found)
+            else:
+                raise UsageError(f"{path} {no_header}")
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _cell(cells: dict[str, Any], names: Sequence[str]) -> Any:
-    value = next((cells[key] for key in map(_plain, names) if key in cells), None)
+def cell(cells: Cells, names: Sequence[str]) -> Any:
+    """The value in the first of these columns that the row has; None if it is empty."""
+    column = _column(cells, names)
+    value = cells[column] if column else None
     return value.strip() or None if isinstance(value, str) else value
+
+
+def _column(cells: Cells, names: Sequence[str]) -> str | None:
+    return next((key for key in map(_plain, names) if key in cells), None)
 
 
 def _plain(name: str) -> str:
@@ -62,7 +94,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-def _json_rows(file: IO[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def _json_rows(file: IO[str], path: Path) -> Iterator[tuple[int, Cells]]:
     for line, text in enumerate(file, 1):
         if text.strip():
             try:
@@ -72,8 +104,9 @@ def _json_rows(file: IO[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]
                 raise UsageError(f"{path}, line {line}, is not one JSON object.") from None
 
 
-def _csv_rows(file: IO[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    above, delimiter, header = _find_header(file, path)
+def _csv_rows(
+    file: IO[str], path: Path, above: int, delimiter: str, header: list[str]
+) -> Iterator[tuple[int, Cells]]:
     known = [name for name in header if name in map(_plain, chain(FILE_NAMES, LABEL_NAMES, TEXT_NAMES))]
     require(len(set(known)) == len(known), f"{path} has two columns of the same name. Rename one.")
     reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
@@ -81,22 +114,26 @@ def _csv_rows(file: IO[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]
         for cells in reader:
             line = above + reader.line_num
             require(
-                not any(cell.strip() for cell in cells[len(header) :]),
+                not "".join(cells[len(header) :]).strip(),
                 f"{path}, line {line}, has more cells than the header. Quote text that has {delimiter!r}.",
             )
-            if any(cell.strip() for cell in cells) and [_plain(cell) for cell in cells] != header:
+            content = "".join(cells).strip()
+            if content and not FENCE.fullmatch(content) and list(map(_plain, cells)) != header:
                 yield line, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise UsageError(f"{path}, line {above + reader.line_num}: {error}. Check its quotes.") from None
 
 
-def _find_header(lines: Iterable[str], path: Path) -> tuple[int, str, list[str]]:
-    """The first line that names a column of files, which also shows the delimiter. A title may precede it."""
+def _find_header(
+    lines: Iterable[str], needed: Sequence[str], columns: int
+) -> tuple[int, str, list[str]] | None:
+    """The header's line, the delimiter that it shows, and its columns. A title may precede it."""
     for number, line in enumerate(islice(lines, 20), 1):
-        for delimiter in ",;\t|":
-            header = [_plain(name) for name in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
-            if len(header) > 1 and any(_plain(name) in header for name in FILE_NAMES):
+        headers = {
+            delimiter: [_plain(name) for name in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
+            for delimiter in ",;\t|"
+        }
+        for delimiter, header in sorted(headers.items(), key=lambda entry: -len(entry[1])):
+            if len(header) >= columns and any(_plain(name) in header for name in needed):
                 return number, delimiter, header
-    raise UsageError(
-        f"{path} has no image column, or no header. {COLUMNS} Points go in an .npy file of floats."
-    )
+    return None

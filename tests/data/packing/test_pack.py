@@ -10,8 +10,15 @@ import pytest
 import webdataset
 
 from cafm import UsageError
-from cafm.data.packing.pack import Packer
-from tests.data.helpers import everything, numbered_png, numbers_in, pack, shards, write_files
+from tests.data.helpers import (
+    everything,
+    numbered_png,
+    numbers_in,
+    pack,
+    pack_two_shards,
+    shards,
+    write_files,
+)
 
 
 @pytest.fixture
@@ -34,19 +41,10 @@ def test_the_stock_library_reads_shards_that_mix_the_classes(source, tmp_path):
         assert all(image[0, 0, 0] // 40 == label for image, label in samples)
 
 
-def test_an_interrupted_pack_continues_to_the_same_bytes(source, tmp_path, monkeypatch, capsys):
+def test_an_interrupted_pack_continues_to_the_same_bytes(source, tmp_path, capsys):
     options = ("--size=4", "--shard-size=20")
     assert pack(source, tmp_path / "whole", *options, "--workers=2") == 0
-    write_shard = Packer._write_shard
-
-    def interrupted(self, number, *rest):
-        if number == 2:
-            raise KeyboardInterrupt
-        write_shard(self, number, *rest)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Packer, "_write_shard", interrupted)
-        assert pack(source, tmp_path / "out", *options) == 130
+    pack_two_shards(source, tmp_path / "out", *options)
     with pytest.raises(UsageError, match="partly packed"):
         everything(tmp_path / "out")
     assert pack(source, tmp_path / "out", "--size=6") == 2
@@ -55,7 +53,7 @@ def test_an_interrupted_pack_continues_to_the_same_bytes(source, tmp_path, monke
     assert (tmp_path / "out/shard-000000.tar").stat().st_mtime_ns == first.st_mtime_ns
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
     assert pack(source, tmp_path / "out", *options) == 0 and "already packed" in capsys.readouterr().err
-    os.utime(source / "a/0.png", (0, 0))
+    (source / "a/0.png").unlink()
     assert pack(source, tmp_path / "out", *options) == 2
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 

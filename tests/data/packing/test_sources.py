@@ -4,8 +4,20 @@ import unicodedata
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from tests.data.helpers import everything, numbered_png, numbers_in, pack, shards, write_files, write_tar
+from cafm import UsageError
+from cafm.data.packing.classes import number_classes
+from tests.data.helpers import (
+    encoded,
+    everything,
+    numbered_png,
+    numbers_in,
+    pack,
+    shards,
+    write_files,
+    write_tar,
+)
 
 PIXELS = np.arange(6, dtype=np.uint8).repeat(16).reshape(6, 4, 4) * 51
 LABELS = np.array([0, 1, 2, 0, 1, 2])
@@ -165,3 +177,82 @@ def test_bad_arrays_are_refused(tmp_path, capsys):
         ("cut-idx3-ubyte", "cut,"),
     ]:
         assert pack(tmp_path / name, tmp_path / "out") == 2 and message in capsys.readouterr().err
+
+
+def listed(tmp_path):
+    return [line.partition(": ")[0] for line in (tmp_path / "out/skipped.txt").read_text().splitlines()]
+
+
+def test_tables_in_subfolders_describe_their_own_images(packed, tmp_path):
+    files = {"train/a/1.png": 1, "train/a/metadata.jsonl": '{"file_name": "1.png", "text": "one"}'}
+    files |= {"train/b/1.png": 2, "train/b/Metadata.csv": "file_name,text\n1.png,two", "train/b/9.png": 9}
+    assert packed(files | {"train/c/3.png": 3}) == {1: (0, "a", "one"), 2: (1, "b", "two"), 3: (2, "c", "")}
+    assert listed(tmp_path) == ["train/b/9.png"]
+
+
+def test_a_table_of_labels_keeps_the_captions_beside_the_images(packed):
+    files = {"labels.csv": "file,label\n1.png,0\n2.png,1.0\n```", "1.png": 1, "2.png": 2}
+    files |= {"1.txt": unicodedata.normalize("NFD", "un\u00a0café"), "2.caption": "two"}
+    assert packed(files) == {1: (0, "0", "un café"), 2: (1, "1", "two")}
+
+
+def test_a_table_that_cannot_be_read_is_not_ignored(packed, capsys):
+    assert packed({"train/1.png": 1, "train/metadata.parquet": b""}) is None
+    assert "metadata.parquet cannot be read" in capsys.readouterr().err
+
+
+def test_every_file_is_packed_or_listed(packed, tmp_path, capsys):
+    frames = [Image.new("RGB", (4, 4), (n, 0, 0)) for n in (2, 3)]
+    files = {
+        "1.png": 1,
+        "1.txt": "one",
+        "2.tif": encoded(frames[0], "TIFF", save_all=True, append_images=frames),
+    }
+    others = {".hidden.png": 4, "1.json": "{}", "clip.mp4": b"", "texts/1.txt": "lost"}
+    assert packed(files | others) == {1: (None, None, "one"), 2: (None, None, "")}
+    assert listed(tmp_path) == sorted([*others, "2.tif"])
+    assert "Passed over 5 files" in capsys.readouterr().out
+
+
+def test_arrays_and_files_beside_the_packed_ones_are_listed(tmp_path):
+    (tmp_path / "in").mkdir()
+    np.savez(tmp_path / "in/train-images.npz", x_train=PIXELS, y_train=LABELS, x_test=PIXELS)
+    np.save(tmp_path / "in/t10k-images.npy", PIXELS)
+    assert pack(tmp_path / "in", tmp_path / "out") == 0
+    assert listed(tmp_path) == ["t10k-images.npy", "train-images.npz"]
+    assert "x_test.npy" in (tmp_path / "out/skipped.txt").read_text()
+
+
+@pytest.mark.parametrize("label", ["DOG", "dog.", "ｄｏｇ", "N/A"])
+def test_a_slip_in_a_label_does_not_make_a_class_unasked(packed, capsys, label):
+    files = {"1.png": 1, "2.png": 2, "labels.csv": f"file,label\n1.png,dog\n2.png,{label}"}
+    assert packed(files) is None and repr(label) in capsys.readouterr().err
+    assert {name for _, name, _ in packed(files, "--classes=sorted").values()} == {"dog", label}
+
+
+@pytest.mark.parametrize("text", ["cat\ndog", "\ufeffcat \r\n\r\ndog\r\n", "0 cat\n1: dog"])
+def test_a_list_names_numbers(tmp_path, text):
+    file = write_files(tmp_path, {"names": text}) / "names"
+    assert number_classes(["1", "0"], str(file), numbered=True) == (["cat", "dog"], {"0": 0, "1": 1})
+
+
+@pytest.mark.parametrize(
+    ("text", "labels", "message"),
+    [
+        ("\n", "01", "is empty"),
+        ("Name\ncat\ndog", "01", "heading"),
+        ('[\n"cat",\n"dog"\n]', "01", "one name a line"),
+        ("1 cat\n2 dog", "01", "not as 0, 1, 2"),
+        ("a\nb\na", "ab", "more than once"),
+    ],
+)
+def test_unclear_lists_of_classes_are_refused(tmp_path, text, labels, message):
+    with pytest.raises(UsageError, match=message):
+        number_classes(list(labels), str(write_files(tmp_path, {"names": text}) / "names"), numbered=True)
+
+
+def test_classes_without_images_are_known(packed, tmp_path):
+    assert packed({"1.png": 1, "2.png": 2, "labels.csv": "file,label\n1.png,1\n2.png,3"})
+    assert shards(tmp_path / "out").info.empty_classes == (0, 2)
+    (tmp_path / "out/manifest.json").unlink()
+    assert shards(tmp_path / "out", classes=5).info.empty_classes == (0, 2, 4)

@@ -1,9 +1,6 @@
 """Sources that could be taken for something else."""
 
-import numpy as np
-from PIL import Image
-
-from tests.data.helpers import encoded, everything, numbered_png, numbers_in, pack, write_files
+from tests.data.helpers import everything, numbered_png, numbers_in, pack, write_files
 
 PICTURES = {f"{name}/{number}.png": numbered_png(number) for number, name in enumerate("aabb")}
 
@@ -40,12 +37,3 @@ def test_dated_splits_are_no_classes(tmp_path, capsys):
     )
     assert pack(source, tmp_path / "out", "--size=8") == 2
     assert "holds splits" in capsys.readouterr().err
-
-
-def test_few_bits_in_a_wide_file_are_listed_rather_than_packed_as_black(tmp_path):
-    dim = encoded(Image.fromarray(np.full((8, 8), 4095, np.uint16)), "TIFF")
-    assert (
-        pack(write_files(tmp_path / "images", PICTURES | {"a/dim.tif": dim}), tmp_path / "out", "--size=8")
-        == 0
-    )
-    assert "it would be black" in (tmp_path / "out" / "unreadable.txt").read_text()

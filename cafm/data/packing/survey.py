@@ -1,0 +1,94 @@
+"""Finding the range of a source's values. It is one for all images, so that dark ones stay dark."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import closing, suppress
+
+import numpy as np
+from tqdm import tqdm
+
+from cafm.data import images
+from cafm.data.images import Unreadable
+from cafm.data.packing.convert import in_parallel
+from cafm.data.packing.items import Decode, Item, read_item
+from cafm.data.ranges import BYTES, FULL, Extent, Range, Scaling, kind_of
+from cafm.errors import UsageError
+
+MAY_BE_DEEP = frozenset({"png", "tif", "tiff", "ppm", "pgm", ""})  # by extension, so that no JPEG is opened
+PNG_DEPTH = 24  # the byte of a PNG file that gives its bits per value
+CHUNK_VALUES = 1 << 22
+DARK = 32  # 8-bit values that stay below this look black
+AS_VECTORS = "Other data keeps its values as vectors: save x.reshape(len(x), -1) as floats."
+
+log = logging.getLogger(__name__)
+
+
+def scaling_of_array(x: np.ndarray, name: str, given: Range | None) -> Scaling:
+    kind = kind_of(x)
+    if given:
+        return Scaling({kind: given}, certain=True)
+    values = x.reshape(-1)
+    chunks = (values[start : start + CHUNK_VALUES] for start in range(0, len(values), CHUNK_VALUES))
+    extent = sum(map(Extent.of, chunks), Extent())
+    if (found := extent.range(kind)) is None:
+        raise UsageError(
+            f"The values in {name} {extent.doubt}. For images, give --range BLACK WHITE. {AS_VECTORS}"
+        )
+    if kind == BYTES and found == FULL[BYTES]:
+        if 0 < extent.high < DARK:
+            log.info(
+                "The values reach only %g of 255. `--range 0 %g` brightens them.", extent.high, extent.high
+            )
+        return Scaling(certain=True)
+    _report(kind, extent, found)
+    return Scaling({kind: found}, certain=True)
+
+
+def scaling_of_files(items: Iterable[Item], decode: Decode, given: Range | None, workers: int) -> Scaling:
+    """`items` is iterated twice. A given range is for the deep images, or for all if there are none."""
+    extents: dict[str, Extent] = defaultdict(Extent)
+    candidates = (item for item in items if item.extension in MAY_BE_DEEP)
+    with closing(in_parallel(_deep_extent, candidates, workers)) as results:
+        for kind, extent in filter(None, tqdm(results, "measuring", unit=" images", delay=2, leave=False)):
+            extents[kind] += extent
+    if given:
+        return Scaling(dict.fromkeys(extents or [BYTES], given), certain=True)
+    if not extents and _are_masks(items, decode):
+        extents[BYTES] = Extent(0, 1)
+    ranges = {kind: found for kind, extent in extents.items() if (found := extent.range(kind))}
+    for kind, found in ranges.items():
+        _report(kind, extents[kind], found)
+    return Scaling(ranges, unclear={kind: extents[kind] for kind in extents.keys() - ranges.keys()})
+
+
+def _deep_extent(item: Item) -> tuple[str, Extent] | None:
+    with suppress(Unreadable):  # it is listed when it is packed
+        start = read_item(item._replace(size=min(item.size, PNG_DEPTH + 1)))
+        if start.startswith(b"\x89PNG") and start[PNG_DEPTH:] != bytes([16]):
+            return None
+        values = images.open_image(read_item(item))
+        if isinstance(values, np.ndarray):
+            return kind_of(values), Extent.of(images.colour_of(values))
+    return None
+
+
+def _are_masks(items: Iterable[Item], decode: Decode) -> bool:
+    """Whether all images are grey and hold only 0 and 1. The first ordinary one ends the search."""
+    highest = 0
+    for item in items:
+        with suppress(Unreadable):
+            pixels = np.asarray(decode(read_item(item), images.FULL_SCALE))
+            if pixels.dtype != np.uint8 or pixels.ndim != 2 or pixels.max() > 1:
+                return False
+            highest = max(highest, pixels.max())
+    return bool(highest)
+
+
+def _report(kind: str, extent: Extent, found: Range) -> None:
+    black, white = found
+    clipped = " The rest is clipped." if extent.low < black or extent.high > white else ""
+    log.info(
+        f"The {kind} values run from {extent.low:g} to {extent.high:g}, "
+        f"so {black:g} is black and {white:g} is white.{clipped}"
+    )
