@@ -1,9 +1,11 @@
 """Reads gin text into bindings that remember where they were written."""
 
+import io
+import re
 import tokenize
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from cafm.errors import UsageError, require, suggest
 
 SHIPPED = (Path(__file__).parents[1] / "configs").resolve()
 PATH_MACROS = ("DATA", "INIT", "REFERENCE")  # text on the command line, even for a folder named 2024
+# A quoted path like 'C:\new' or '.\train', in which one backslash and the next character make an escape.
+WINDOWS_PATH = re.compile(r"""['"](?:[A-Za-z]:|\.\.?)(?=\\)(?:[^\\]|\\.)*?\\[abfnrtv0-7]""")
 
 
 class Key(NamedTuple):
@@ -79,7 +83,8 @@ def find_file(name: str | Path, naming: Path | None = None, origin: str = "--gin
             return candidate
     known = [f"gin/{file.relative_to(SHIPPED).as_posix()}" for file in SHIPPED.rglob("*.gin")]
     known += [str(path.with_name(file.name)) for file in (folder / path).parent.glob("*.gin")]
-    raise UsageError(f"{origin}: there is no gin file {folder / path}.{suggest(str(name), known)}")
+    missing = shown(str(name) if "://" in str(name) else str(folder / path))
+    raise UsageError(f"{origin}: there is no gin file {missing}.{suggest(str(name), known)}")
 
 
 def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Binding | Import]:
@@ -89,6 +94,7 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Binding 
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. If it is a gin file, save it as UTF-8.") from None
+    require(text.strip(), f"{path} is empty. If it is meant to be, write a # comment in it.")
     lines = text.split("\n")
     for statement in _statements(text, str(path)):
         line = statement.location.line_num
@@ -101,7 +107,7 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Binding 
         elif isinstance(statement, config_parser.BindingStatement):
             above = takewhile(lambda text: text.startswith("#"), reversed(lines[: line - 1]))
             comment = " ".join(text.lstrip("# ") for text in reversed(list(above)))
-            yield Binding(_key(statement), statement.value, origin, path, comment, bool(including))
+            yield Binding(_key(statement), statement.value, origin, path, shown(comment), bool(including))
 
 
 def read_bindings(text: str, origin: str) -> list[Binding]:
@@ -113,14 +119,14 @@ def read_key(name: str, origin: str) -> Key:
     try:
         (binding,) = read_bindings(f"{name} = 0", origin)
     except (UsageError, ValueError):
-        raise UsageError(f"{origin}: {name!r} is neither a MACRO nor a Component.parameter.") from None
+        raise UsageError(f"{origin}: {shown(name)!r} is neither a MACRO nor a Component.parameter.") from None
     return binding.key
 
 
 def read_override(text: str) -> Binding:
     """`NAME=VALUE` from the command line, where text such as a path needs no quotes."""
     name, equals, value = (part.strip() for part in text.partition("="))
-    origin = f"--set {name}{equals}{shown(value)}"
+    origin = f"--set {shown(name + equals + value)}"
     require(equals and value, f"{origin}: write it as NAME=VALUE.")
     key = read_key(name, origin)
     structured = value[0] in "@%[('\""
@@ -175,11 +181,52 @@ def _key(statement: config_parser.BindingStatement) -> Key:
 
 def _statements(text: str, source: str) -> list[Any]:
     try:
-        return list(config_parser.ConfigParser(text + "\n", _Placeholders()))
+        statements = list(config_parser.ConfigParser(text + "\n", _Placeholders()))
     except SyntaxError as error:
+        quoted = shown((error.text or "").strip())
         raise UsageError(
-            f"{source}:{error.lineno}: cannot read `{(error.text or '').strip()}`. A line is NAME = VALUE, "
+            f"{source}:{error.lineno}: cannot read `{quoted}`. A line is NAME = VALUE, "
             "where a value is a number, 'text' in quotes, True, False, None, a list, %MACRO or @Component()."
         ) from None
     except tokenize.TokenError:
         raise UsageError(f"{source}: a bracket or a quote is never closed.") from None
+    except (TypeError, RecursionError):
+        raise UsageError(
+            f"{source}: a dictionary has a list as a key, or a value is nested too deeply."
+        ) from None
+    if slips := [*_slips_in_values(text), *_slips_in_names(statements)]:
+        line, slip = min(slips)
+        raise UsageError(f"{source}:{line}: {slip}")
+    return statements
+
+
+def _slips_in_values(text: str) -> Iterator[tuple[int, str]]:
+    """Lines that gin reads without complaint, but not as their writer meant them."""
+    tokens = tokenize.generate_tokens(io.StringIO(text + "\n").readline)
+    brackets: list[str] = []
+    for first, second in pairwise(t for t in tokens if t.type not in (tokenize.COMMENT, tokenize.NL)):
+        line = second.start[0]
+        if first.string in ("(", "[", "{"):
+            brackets.append(first.string)
+        elif first.string in (")", "]", "}"):
+            brackets.pop()
+        if first.string == "-" and second.type != tokenize.NUMBER:
+            yield line, "only a number can have a minus sign."
+        joined = first.type == second.type == tokenize.STRING and brackets[-1:] == ["["]
+        if joined and " " not in (first.string[-2], second.string[1]):  # with a space, a long text is wrapped
+            yield line, "a comma is missing between two texts. To join them, put both in parentheses."
+        if second.type == tokenize.STRING and WINDOWS_PATH.match(second.string):
+            yield line, r"a backslash in quotes starts an escape such as \n. Write the path with / instead."
+
+
+def _slips_in_names(statements: list[Any]) -> Iterator[tuple[int, str]]:
+    """In `generator.Optimizer.rate`, the first part is no scope, so the value would reach every Optimizer."""
+    modules = {"cafm"}
+    for statement in statements:
+        if isinstance(statement, config_parser.ImportStatement):
+            modules |= {*statement.module.split("."), statement.alias}
+        elif isinstance(statement, config_parser.BindingStatement):
+            prefix, dot, _ = statement.selector.partition(".")
+            if dot and prefix not in modules:
+                key = _key(statement)
+                yield statement.location.line_num, f"write {key}, or for the scope {prefix}, {prefix}/{key}."

@@ -7,6 +7,9 @@ from typing import Any
 
 from PIL import Image
 
+from cafm.data.packing.tables import cell, read_cells
+from cafm.data.samples import TEXT_NAMES
+from cafm.data.text import plain_text
 from cafm.errors import UsageError, require
 from cafm.files import copy_file, read_text, replacing, write_text
 
@@ -14,11 +17,36 @@ PER_PROMPT = 4  # in both benchmarks
 
 
 def read_prompts(path: Path) -> list[str]:
-    """One prompt a line, or JSON lines with a "prompt" each."""
-    if path.suffix.lower() == ".jsonl":
-        return [row["prompt"] for row in read_json_lines(path, {"prompt": str})]
-    prompts = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+    """One prompt a line, the "prompt" of each JSON line, a JSON list, or a table's column of prompts."""
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        prompts = _prompts_in_table(path)
+    elif suffix == ".json" and read_text(path).lstrip().startswith("["):
+        prompts = _prompts_in_list(path)
+    elif suffix in (".jsonl", ".ndjson", ".json") or read_text(path).lstrip().startswith('{"'):
+        prompts = [row["prompt"] for row in read_json_lines(path, {"prompt": str})]
+    else:
+        prompts = [line for line in read_text(path).split("\n") if plain_text(line)]
     require(prompts, f"{path} holds no prompts.")
+    return [plain_text(prompt) for prompt in prompts]
+
+
+def _prompts_in_table(path: Path) -> list[str]:
+    no_header = "has no column named prompt. Add that header, or give a .txt file with one prompt a line."
+    names = ("prompt", "prompts", *TEXT_NAMES)
+    return [cell(cells, names) or "" for _, cells in read_cells(path, names, no_header, columns=1)]
+
+
+def _prompts_in_list(path: Path) -> list[str]:
+    try:
+        entries = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+    prompts: list[Any] = [entry.get("prompt") if isinstance(entry, dict) else entry for entry in entries]
+    require(
+        all(isinstance(prompt, str) for prompt in prompts),
+        f'{path} must list texts, or objects with a "prompt" each.',
+    )
     return prompts
 
 
