@@ -1,6 +1,7 @@
 """Failures that a user can mend, and the helpers that word them."""
 
 import difflib
+import re
 import shlex
 import sys
 from collections.abc import Iterable
@@ -14,12 +15,15 @@ EXTRAS = {
     # The torchvision that comes with torch-fidelity could otherwise replace torch with one that is too new.
     "evaluation": ["torch-fidelity>=0.4", "transformers>=4.56", "torch>=2.11,<2.15"],
 }
+# A URL's user and password, and a query with values. A path may have lost one of the two slashes.
+_URL_SECRETS = re.compile(r"(?:(?<=://)|(?<=:/))[^\s/@]+@|(?<=\S)\?[\w%.-]+=[^\s'\"]*")
 
 
 class UsageError(Exception):
     """A user's mistake. The message names the file, the cause and the remedy; commands exit with 2."""
 
     def __init__(self, message: str) -> None:
+        message = _URL_SECRETS.sub("", message)  # whichever value it quotes
         super().__init__(message)
         self.message = message  # gin appends its own call stack to str(error)
 

@@ -17,9 +17,12 @@ from cafm.weights.tensors import abridged
 class Labels:
     """Class numbers, as condition["label"]. The number `classes` stands for "no class"."""
 
-    def __init__(self, classes: int = 0, class_names: Sequence[str] = ()) -> None:
+    def __init__(
+        self, classes: int = 0, class_names: Sequence[str] = (), empty_classes: Sequence[int] = ()
+    ) -> None:
         self.classes = classes
         self.class_names = list(class_names)
+        self.drawn_classes = sorted(set(range(classes)) - set(empty_classes))  # those that the data has
 
     def __call__(self, fields: TensorDict, drop: Tensor) -> TensorDict:
         label = (
@@ -37,8 +40,9 @@ class Labels:
         """Classes in turn, or evenly spread where there are more classes than examples."""
         if not self.classes:
             return [None] * count
-        stride = max(1, self.classes // count)
-        return [i * stride % self.classes for i in range(count)]
+        drawn = self.drawn_classes
+        stride = max(1, len(drawn) // count)
+        return [drawn[i * stride % len(drawn)] for i in range(count)]
 
     def _number(self, condition: Condition) -> int:
         if condition is None:

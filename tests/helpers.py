@@ -85,7 +85,7 @@ def trainer_for(file, *overrides, device=CPU):
 def final_state(folder):
     """Every tensor of a single-process run's last checkpoint."""
     *_, last = sorted((folder / "checkpoints").glob("step-*"))
-    return {name: t for file in last.glob("*.safetensors") for name, t in load_file(file).items()}
+    return {name: t for file in last.glob("shard*.safetensors") for name, t in load_file(file).items()}
 
 
 def assert_identical(first, second):

@@ -20,6 +20,7 @@ from cafm.parallel.world import World, default_device
 from cafm.training.checkpoints import Checkpoints, Progress
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.loop import run_loop
+from cafm.training.outputs import Outputs
 from cafm.training.trainer import Numbers, Trainer
 
 WARM_UP = 3  # steps
@@ -79,7 +80,7 @@ def run(model: str, batch: int, steps: int, overrides: Sequence[str] = ()) -> di
             closing(Checkpoints(folder, world, keep=1)) as checkpoints,
             redirect_stderr(io.StringIO()),
         ):
-            run_loop(experiment, trainer, checkpoints, Progress(), folder)
+            run_loop(experiment, trainer, checkpoints, Progress(), Outputs(experiment, trainer, folder))
     whole, bare = fmean(trainer.whole), fmean(trainer.bare)
     timings = {"loop_seconds": whole, "bare_seconds": bare, "overhead": whole / bare - 1}
     return {"model": model, "batch": batch, **machine(world.device), **timings}

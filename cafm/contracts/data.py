@@ -93,8 +93,9 @@ class Codec(Protocol):
 class Conditioner(Protocol):
     """Turns a batch's raw fields into the networks' condition.
 
-    Its constructor receives those of `classes` and `class_names` that it names. One with a `signature()` may
-    find its own work in the fields: "features" (B, L, width), padded, and their number, "tokens" (B,).
+    Its constructor receives those of `classes`, `class_names` and `empty_classes` that it names. One with a
+    `signature()` may find its own work in the fields: "features" (B, L, width), padded, and their number,
+    "tokens" (B,).
     """
 
     classes: int  # what the networks are built for

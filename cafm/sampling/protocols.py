@@ -125,12 +125,13 @@ class Sampling:
 
     def conditions(self, conditioner: Conditioner, count: int, seed: int) -> list[Condition]:
         """What each of `count` samples shows, when the user has not said."""
-        classes = conditioner.classes
-        if not classes:
+        if not conditioner.classes:
             return conditioner.examples(count)
+        drawn = getattr(conditioner, "drawn_classes", range(conditioner.classes))
+        classes = len(drawn)
         if self.labels == "random":
-            return [derive_seed(seed, "label", i) % classes for i in range(count)]
-        return [i * classes // count if self.labels == "sorted" else i % classes for i in range(count)]
+            return [drawn[derive_seed(seed, "label", i) % classes] for i in range(count)]
+        return [drawn[i * classes // count if self.labels == "sorted" else i % classes] for i in range(count)]
 
     def to_bytes(self, images: Tensor) -> Tensor:
         return to_bytes(images, self.rounding)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -63,9 +64,7 @@ class Checkpoints:
         names = self.world.on_first(lambda: [path.name for path in self._saved()])
         damaged: list[Path] = []
         for path in (self.folder / name for name in reversed(names)):
-            faults = [
-                fault for fault in self.world.together(lambda path=path: _fault(path, self.world)) if fault
-            ]  # type: ignore[misc]
+            faults = list(filter(None, self.world.together(partial(_fault, path, self.world))))
             if not faults:
                 self.world.on_first(lambda: [set_aside(path, "damaged") for path in damaged])
                 return Progress(**_read_manifest(path)["progress"])
@@ -94,21 +93,21 @@ class Checkpoints:
         """
         self.wait()
         self.step = progress.step
-        partial = self.folder / ".partial"
-        self.world.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
+        unfinished = self.folder / ".partial"
+        self.world.on_first(lambda: shutil.rmtree(unfinished, ignore_errors=True))
         files, owners = _divide(state, shards, copies=self.world.size // shards)
         share = {name: t for name, t in state.items() if owners[name] == self.world.rank // shards}
-        writer = dcp.HuggingFaceStorageWriter(str(partial), files, save_distributed=True)
+        writer = dcp.HuggingFaceStorageWriter(str(unfinished), files, save_distributed=True)
         writing: Any = dcp.async_save(
             share, storage_writer=writer, process_group=self.group, no_dist=self.group is None
         )
         manifest = {"format": FORMAT, "progress": asdict(progress)}
 
         def finish() -> None:
-            with self._reporting_failure(partial):
+            with self._reporting_failure(unfinished):
                 writing.result()
                 if self.world.first:
-                    self._commit(partial, manifest)
+                    self._commit(unfinished, manifest)
                     afterwards()
 
         self.pending = self.thread.submit(finish)
@@ -124,25 +123,25 @@ class Checkpoints:
         """Let a save that is under way finish, also when the run has failed."""
         self.resources.close()
 
-    def _commit(self, partial: Path, manifest: dict[str, Any]) -> None:
-        files = {path.name: _checksum(path) for path in sorted(partial.glob("*.safetensors"))}
-        write_text(partial / MANIFEST, json.dumps(_sealed({**manifest, "files": files})))
-        partial.rename(self._path(manifest["progress"]["step"]))
+    def _commit(self, unfinished: Path, manifest: dict[str, Any]) -> None:
+        files = {path.name: _checksum(path) for path in sorted(unfinished.glob("*.safetensors"))}
+        write_text(unfinished / MANIFEST, json.dumps(_sealed({**manifest, "files": files})))
+        unfinished.rename(self._path(manifest["progress"]["step"]))
         _flush_folder(self.folder)
         finished = finished_checkpoint(self.folder.parent)
         for old in [path for path in self._saved()[: -self.keep] if path != finished]:
-            old.rename(partial)  # first, so that a kill never leaves half of one under a proper name
-            shutil.rmtree(partial)
+            old.rename(unfinished)  # first, so that a kill never leaves half of one under a proper name
+            shutil.rmtree(unfinished)
 
     @contextmanager
-    def _reporting_failure(self, partial: Path) -> Iterator[None]:
+    def _reporting_failure(self, unfinished: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, dcp.CheckpointException) as error:
             causes = [cause for cause, _ in getattr(error, "failures", {}).values()] or [error]
             if not isinstance(causes[0], OSError):
                 raise RuntimeError(f"Saving a checkpoint failed: {error}") from error
-            shutil.rmtree(partial, ignore_errors=True)
+            shutil.rmtree(unfinished, ignore_errors=True)
             raise UsageError(
                 f"Cannot save in {self.folder.parent}: {causes[0].strerror}. Earlier checkpoints are intact. "
                 "Make room and repeat the command."

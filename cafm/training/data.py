@@ -39,7 +39,10 @@ class Data:
         check_codec(self.info, codec)
         self.shape = tuple(codec.shape(self.info.shape))
         self.conditioner: Conditioner = supply(
-            conditioner, classes=self.info.classes, class_names=self.info.class_names
+            conditioner,
+            classes=self.info.classes,
+            class_names=self.info.class_names,
+            empty_classes=self.info.empty_classes,
         )
         check_conditioner(self.info, self.conditioner)
 
