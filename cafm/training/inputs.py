@@ -73,7 +73,8 @@ def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
         for part in (data.codec, data.conditioner):
             if hasattr(part, "signature"):
                 name = spec_of(part).name
-                settings = (f"{name}.{parameter}" for parameter in getattr(part, "inherited", ()))
+                inherited = {key: spec_of(part).arguments.get(key) for key in getattr(part, "inherited", ())}
+                settings = (f"{name}.{key}" for key, v in inherited.items() if not isinstance(v, int | float))
                 inputs.add(name, digest(json.dumps(part.signature(), sort_keys=True)), *settings)
         with suppress(UsageError):
             if run.init:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import cafm
+from cafm.bench.accuracy import TOLERANCE
 from cafm.training.costs import can_compile
 from tests.helpers import ON_DIGITS, experiment_for, randomized, relative_error
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
@@ -32,7 +33,6 @@ FACTORS = {
     "JVP.mode": ["reverse", "forward"],
     "Execution.attention": ["plain", "tiled", "triton"] if find_spec("triton") else ["plain", "tiled"],
 }
-TOLERANCE = {"float32": 1e-4, "bf16": 5e-2}
 
 
 def pairs_in(case):
@@ -99,7 +99,14 @@ def gradient(folder, player):
 def test_gradients_equal_those_of_the_plain_path(case, root):
     # Random numbers belong to a micro-batch, so the plain run needs micro-batches of the same size.
     plain = [*RUN, f"INIT={root}/start.safetensors", micro_batch(case), "Execution.compile=False"]
-    reference = cafm.train(CAFM, plain, root / micro_batch(case))
+    exact, rounded = (
+        cafm.train(CAFM, [*plain, f"PRECISION={precision}"], root / f"{micro_batch(case)}-{precision}")
+        for precision in ("float32", case["PRECISION"])
+    )
     for player in ("discriminator", "generator"):
-        error = relative_error(gradient(root / name_of(case), player), gradient(reference, player))
-        assert error < TOLERANCE[case["PRECISION"]], player
+        expected = gradient(exact, player)
+        # In bf16 each path rounds in other places, so a case may be twice as far off as the plain path is.
+        rounding = relative_error(gradient(rounded, player), expected)
+        assert rounding < TOLERANCE[case["PRECISION"]]
+        error = relative_error(gradient(root / name_of(case), player), expected)
+        assert error < TOLERANCE["float32"] + 2 * rounding, player
