@@ -32,9 +32,14 @@ def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(registry, "_COMPONENTS", registry.components())
-    yield
-    for name in ("own_loss", "own_secrets", "anchor"):
+    for name in (
+        "own_loss",
+        "own_secrets",
+        "anchor",
+    ):  # an earlier test may have imported another of that name
         sys.modules.pop(name, None)
+    yield
+    sys.modules.pop("anchor", None)
 
 
 def shards(out, **brightness):
