@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import torch
 
 import cafm
@@ -80,3 +81,13 @@ def test_the_unet_example_post_trains_weights_saved_by_diffusers(tmp_path):
     torch.testing.assert_close(tensors_of(generator.network), tensors_of(network))
     assert discriminator.network.unet.conv_in.weight.equal(network.unet.conv_in.weight)
     cafm.check(discriminator.network)
+
+
+def test_a_module_never_stands_in_for_another_of_its_name(tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "namesake.py").write_text(f"NAME = {name!r}")
+        (tmp_path / name / "own.gin").write_text("import namesake\ninclude 'gin/toy/fm.gin'")
+    trainer_for(tmp_path / "first" / "own.gin")
+    with pytest.raises(cafm.UsageError, match="already imported another namesake"):
+        trainer_for(tmp_path / "second" / "own.gin")

@@ -172,8 +172,10 @@ def _import(statement: Import) -> None:
     for folder in (statement.folder.resolve(), Path.cwd()):
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
+    beside = statement.folder.resolve() / f"{statement.module}.py"
+    sys.path.insert(0, str(beside.parent))  # a module beside the gin file outranks any other of its name
     try:
-        import_module(statement.module)
+        found = Path(getattr(import_module(statement.module), "__file__", None) or "")
     except ModuleNotFoundError as error:
         raise UsageError(
             f"{statement.origin}: cannot import {error.name}. Install it, or put it beside the gin file "
@@ -181,3 +183,10 @@ def _import(statement: Import) -> None:
         ) from None
     except SyntaxError as error:
         raise UsageError(f"{error.filename}:{error.lineno}: {error.msg}.") from None
+    finally:
+        sys.path.remove(str(beside.parent))
+    require(
+        not beside.is_file() or (found.is_file() and found.read_bytes() == beside.read_bytes()),
+        f"{statement.origin}: Python has already imported another {statement.module} than {beside}. "
+        "Rename that file, or start a new process.",
+    )
