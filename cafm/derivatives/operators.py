@@ -33,7 +33,7 @@ def pushforward(function: Callable[..., Carry], primals: Carry, tangents: Carry)
 
 @contextmanager
 def forward_differentiable() -> Iterator[None]:
-    with sdpa_kernel(SDPBackend.MATH), _Replacing(_NORMS):
+    with sdpa_kernel(SDPBackend.MATH), _Replacing({**_NORMS, functional.group_norm: _group_norm}):
         yield
 
 
@@ -86,6 +86,14 @@ def _rms_norm(
     mean_square = wide.square().mean(tuple(range(-len(shape), 0)), keepdim=True)
     scaled = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
     return _affine(scaled, weight, None).to(x.dtype)
+
+
+def _group_norm(
+    x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """In torch 2.11, its forward mode fails on an input that is not contiguous."""
+    standardized = _standardize(x.reshape(len(x), groups, -1), [2], eps).reshape(x.shape)
+    return _affine(standardized, weight, bias, trailing=x.ndim - 2)
 
 
 def _channel_norm(
