@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cafm.errors import UsageError
+from cafm.utils.errors import UsageError
 
 if TYPE_CHECKING:
     from cafm.checks import check
-    from cafm.launch import train
-    from cafm.registry import make, register
-    from cafm.weights.load import load
+    from cafm.core.registry import make, register
+    from cafm.models.load import load
+    from cafm.studies.train import train
 
 __version__ = "0.1.0"
 __all__ = ["UsageError", "check", "load", "make", "register", "train"]
@@ -17,10 +17,10 @@ __all__ = ["UsageError", "check", "load", "make", "register", "train"]
 # Imported on first use, so that `cafm --help` does not wait for torch.
 _HOMES = {
     "check": "cafm.checks",
-    "load": "cafm.weights.load",
-    "train": "cafm.launch",
-    "make": "cafm.registry",
-    "register": "cafm.registry",
+    "load": "cafm.models.load",
+    "train": "cafm.studies.train",
+    "make": "cafm.core.registry",
+    "register": "cafm.core.registry",
 }
 
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 import cafm
-from cafm.errors import UsageError, import_extra, require
-from cafm.files import require_not_url
-from cafm.weights.integrity import checksum
+from cafm.models.integrity import checksum
+from cafm.utils.errors import UsageError, import_extra, require
+from cafm.utils.files import require_not_url
 
 SD_VAES = ("stabilityai/sd-vae-ft-mse", "stabilityai/sd-vae-ft-ema")
 SD_SCALE = 0.18215  # also diffusers' default, where a config.json gives none

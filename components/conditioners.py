@@ -7,10 +7,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 import cafm
-from cafm import imagenet
-from cafm.contracts.data import Condition
-from cafm.errors import UsageError, require, suggest
-from cafm.weights.tensors import abridged
+from cafm.core.contracts.data import Condition
+from cafm.utils import imagenet
+from cafm.utils.errors import UsageError, abridged, require, suggest
 
 
 @cafm.register("conditioner")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import cafm
-from cafm.errors import require
+from cafm.utils.errors import require
 
 
 @cafm.register("curve")

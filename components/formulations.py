@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import cafm
-from cafm.contracts.training import NetworkBuilder, Verdict
+from cafm.core.contracts.training import NetworkBuilder, Verdict
+from cafm.core.generator import one_each
 from cafm.derivatives import INTERACTING, dot, forward_mode, reverse_mode
-from cafm.errors import require
-from cafm.generator import one_each
+from cafm.utils.errors import require
 
 
 @cafm.register("formulation")

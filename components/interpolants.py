@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import cafm
-from cafm.contracts.flow import Coefficients
+from cafm.core.contracts.flow import Coefficients
 
 
 @cafm.register("interpolant")

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 import cafm
-from cafm.contracts.evaluation import Features
-from cafm.errors import require
+from cafm.core.contracts.evaluation import Features
 from cafm.evaluation.frechet import frechet_distance, moments_of
+from cafm.utils.errors import require
 
 SEED = 2020  # torch-fidelity's, so that both draw the same subsets
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import cafm
-from cafm.contracts.training import DISCRIMINATOR, GENERATOR, Contest, Curve
-from cafm.errors import require
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR, Contest, Curve
+from cafm.utils.errors import require
 
 
 @cafm.register("regularizer")

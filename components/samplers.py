@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import cafm
-from cafm.contracts.flow import Interpolant
-from cafm.contracts.sampling import VelocityField
-from cafm.errors import require
+from cafm.core.contracts.flow import Interpolant
+from cafm.core.contracts.sampling import VelocityField
+from cafm.utils.errors import require
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import cafm
-from cafm.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.errors import require
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.utils.errors import require
 
 
 @cafm.register("schedule")

@@ -12,7 +12,7 @@ from PIL import Image
 from tensordict import TensorDict
 
 import cafm
-from cafm.contracts.data import Batches, Cursor, DataInfo
+from cafm.core.contracts.data import Batches, Cursor, DataInfo
 from cafm.data import images
 from cafm.data.batches import Delivery, Tally
 from cafm.data.buckets import Size, bucket_sizes, nearest
@@ -22,11 +22,11 @@ from cafm.data.index import Index
 from cafm.data.indexed import bucketed_batches, indexed_batches
 from cafm.data.locate import BUILT_IN, Location, locate
 from cafm.data.records import Record
-from cafm.data.remote import shown
 from cafm.data.samples import Decoder, Sample, collate, has_caption, payload_of, raw_label
 from cafm.data.streams import StreamFeed, stream_records
 from cafm.data.workers import default_workers
-from cafm.errors import UsageError, require
+from cafm.utils.errors import UsageError, require
+from cafm.utils.urls import shown
 
 NO_DATA = "Set DATA to a folder of shards, which `cafm pack` makes."
 PROBED = 32  # shards without a manifest are judged by this many of their first samples

@@ -15,10 +15,10 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 import cafm
-from cafm.contracts.data import Condition
-from cafm.errors import UsageError, import_extra, require
-from cafm.randomness import derive_seed
-from cafm.weights.pipelines import fetch_part
+from cafm.core.contracts.data import Condition
+from cafm.models.pipelines import fetch_part
+from cafm.utils.errors import UsageError, import_extra, require
+from cafm.utils.randomness import derive_seed
 
 PREVIEWS = (
     "A photograph of a red fox asleep in fresh snow.",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import cafm
-from cafm.errors import require
+from cafm.utils.errors import require
 
 
 @cafm.register("time_sampler")

@@ -9,10 +9,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 import cafm
-from cafm.contracts.data import Batches, Cursor, DataInfo
-from cafm.contracts.flow import Interpolant
-from cafm.errors import require
-from cafm.randomness import derive_seed
+from cafm.core.contracts.data import Batches, Cursor, DataInfo
+from cafm.core.contracts.flow import Interpolant
+from cafm.utils.errors import require
+from cafm.utils.randomness import derive_seed
 
 Draw = Callable[[np.random.Generator, int], tuple[np.ndarray, np.ndarray]]  # → points and labels
 

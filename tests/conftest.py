@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from tests.gaussians import mixture  # noqa: F401
 from tests.pretrained import inception_weights, tiny_dinov2, tiny_vae  # noqa: F401
 from tests.zimage import photos, tiny_pipeline  # noqa: F401
 

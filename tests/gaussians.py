@@ -1,11 +1,13 @@
 """A model whose exact velocity is known: class k is N(k, DEVIATION²) in every coordinate, "no class" N(−1, ·)."""
 
+import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import cafm
-from cafm.generator import Generator, per_sample
-from cafm.model import Model
+from cafm.core.generator import Generator, per_sample
+from cafm.models.model import Model
 
 DEVIATION = 0.5
 
@@ -34,3 +36,15 @@ def gaussian_model(shape=(2,), classes=3, interpolant="Linear", spacing=1.0, **s
 
 def quick_image_model(**sampling):
     return gaussian_model((3, 4, 4), 4, spacing=0.1, sampler=cafm.make("Euler", steps=2), **sampling)
+
+
+@pytest.fixture
+def mixture(tmp_path):
+    """What `gaussian_model` samples, sorted by class."""
+    labels = np.arange(3000) // 1000
+    np.savez(
+        tmp_path / "real.npz",
+        labels[:, None] + DEVIATION * np.random.default_rng(0).normal(size=(3000, 2)),
+        labels,
+    )
+    return str(tmp_path / "real.npz")

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 import cafm
 from cafm.config.config import Config
-from cafm.generator import Generator
+from cafm.core.generator import Generator
 from cafm.parallel.world import World
 from cafm.training.experiment import assemble
 from cafm.training.trainer import Trainer

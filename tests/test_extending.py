@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cafm
-from cafm.weights.tensors import tensors_of
+from cafm.core.state_dicts import tensors_of
 from tests.helpers import ROOT, SHORT, SHORT_CAFM, final_state, trainer_for
 
 MODULE = """

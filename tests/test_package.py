@@ -3,7 +3,7 @@ import sys
 import tomllib
 
 import cafm
-from cafm.errors import EXTRAS
+from cafm.utils.errors import EXTRAS
 from tests.helpers import ROOT
 
 FORWARD_MODE = """

@@ -6,11 +6,11 @@ from typing import Any
 
 from cafm.checks import flow, pipeline, training
 from cafm.checks.expect import Breach
-from cafm.contracts import SUPPLIED
-from cafm.errors import UsageError, require
-from cafm.randomness import seeded
-from cafm.registry import Component, components, find
-from cafm.weights.tensors import CPU
+from cafm.core.contracts import SUPPLIED
+from cafm.core.registry import Component, components, find
+from cafm.utils.errors import UsageError, require
+from cafm.utils.precision import CPU
+from cafm.utils.randomness import seeded
 
 CHECKS: dict[str, Callable[..., None]] = {**flow.CHECKS, **training.CHECKS, **pipeline.CHECKS}
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cafm.randomness import seeded
-from cafm.weights.tensors import CPU
+from cafm.utils.precision import CPU
+from cafm.utils.randomness import seeded
 
 
 class Breach(Exception):

@@ -8,12 +8,12 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.checks.expect import distance, expect, expect_derivative, expect_repeatable, expect_tensor
+from cafm.core.network import StagedNetwork
+from cafm.core.registry import Component, make
 from cafm.derivatives import forward_mode, reverse_mode
 from cafm.derivatives.staged import prepare
-from cafm.errors import require
-from cafm.network import StagedNetwork
-from cafm.registry import Component, make
-from cafm.weights.tensors import CPU
+from cafm.utils.errors import require
+from cafm.utils.precision import CPU
 
 BATCH = 3
 

@@ -9,11 +9,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from cafm.checks.expect import distance, expect, expect_repeatable, expect_tensor
-from cafm.contracts.data import Cursor
-from cafm.contracts.evaluation import Features
+from cafm.core.contracts.data import Cursor
+from cafm.core.contracts.evaluation import Features
+from cafm.core.registry import Component
 from cafm.evaluation.frechet import moments_of
 from cafm.evaluation.stored import open_samples
-from cafm.registry import Component
 
 BATCH = 4
 

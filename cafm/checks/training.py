@@ -10,10 +10,10 @@ from torch import nn
 
 from cafm.checks.expect import distance, expect, expect_tensor
 from cafm.checks.flow import perturbed
-from cafm.contracts.training import DISCRIMINATOR, GENERATOR, Batch, Contest, Losses, value_at
-from cafm.errors import require
-from cafm.generator import Generator
-from cafm.registry import Component, make
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR, Batch, Contest, Losses, value_at
+from cafm.core.generator import Generator
+from cafm.core.registry import Component, make
+from cafm.utils.errors import require
 
 BATCH = 8
 STEPS = (*range(100), 1000, 10**6)

@@ -26,8 +26,8 @@ from cafm.config.syntax import (
     transform,
     unsigned,
 )
-from cafm.errors import UsageError, require, suggest
-from cafm.registry import components
+from cafm.core.registry import components
+from cafm.utils.errors import UsageError, require, suggest
 
 
 @dataclass

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from gin import config_parser
 
-from cafm.data.remote import shown
-from cafm.errors import UsageError, require, suggest
+from cafm.utils.errors import UsageError, require, suggest
+from cafm.utils.urls import shown
 
 SHIPPED = (Path(__file__).parents[1] / "configs").resolve()
 PATH_MACROS = ("DATA", "INIT", "REFERENCE")  # text on the command line, even for a folder named 2024

@@ -21,9 +21,9 @@ from cafm.config.syntax import (
     read_bindings,
     unsigned,
 )
-from cafm.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.errors import suggest
-from cafm.registry import components
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.core.registry import components
+from cafm.utils.errors import suggest
 
 DEFAULT = "default"  # the origin of a value that no file set
 

@@ -11,7 +11,7 @@ from tensordict import NonTensorStack, TensorDict
 from torch.utils.data import _utils, get_worker_info
 
 from cafm.data.workers import follow_parent
-from cafm.errors import UsageError, require
+from cafm.utils.errors import UsageError, require
 
 Corrupt = Sequence[tuple[str, str]]  # the name of each replaced sample, and what is wrong with it
 

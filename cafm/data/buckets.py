@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from cafm.data.order import Order
-from cafm.errors import require
-from cafm.randomness import derive_seed
+from cafm.utils.errors import require
+from cafm.utils.randomness import derive_seed
 
 Size = tuple[int, int]  # height and width in pixels
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from cafm.files import cache_folder, replacing
+from cafm.utils.files import cache_folder, replacing
 
 VERSION = 2
 

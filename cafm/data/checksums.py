@@ -7,9 +7,9 @@ import tarfile
 from collections.abc import Iterable, Iterator
 
 from cafm.data.manifest import Shard
-from cafm.data.remote import shown
 from cafm.data.tars import BLOCK, Member
-from cafm.errors import require
+from cafm.utils.errors import require
+from cafm.utils.urls import shown
 
 HEADER_BYTES = 2 * BLOCK
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from cafm.data.checksums import HEADER_BYTES, check_checksum, stated_checksum
 from cafm.data.locate import Location, file_name, open_shard
 from cafm.data.manifest import Shard
-from cafm.data.remote import is_url, start_of
+from cafm.data.remote import start_of
+from cafm.utils.urls import is_url
 
 PROBED_SHARDS = 16  # of remote shards, since each costs a request
 PROBE_BYTES = 32 << 10

@@ -25,10 +25,10 @@ from cafm.data.records import (
     is_usable,
     usable,
 )
-from cafm.data.remote import shown
 from cafm.data.samples import has_caption, label_of, measured_size, stated_size
 from cafm.data.tars import END, naming_damage, read_members
-from cafm.errors import UsageError, require
+from cafm.utils.errors import UsageError, require
+from cafm.utils.urls import shown
 
 WHOLE_BYTES = 256 << 20  # data sets up to this size are read in full for their checksums
 # A range of bytes in a shard. A sample has several if its files lie apart. A missing label is -1.

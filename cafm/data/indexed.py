@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from cafm.contracts.data import Cursor
+from cafm.core.contracts.data import Cursor
 from cafm.data.batches import Delivery, Feed, Tally, deliver, loader_options
 from cafm.data.buckets import BucketOrder
 from cafm.data.images import Unreadable
 from cafm.data.index import Index
 from cafm.data.order import Order
 from cafm.data.samples import ATTEMPTS, Decoder, Sample, collate, too_many_in_a_row
-from cafm.randomness import derive_seed
+from cafm.utils.randomness import derive_seed
 
 MEMORY_BYTES = 256 << 20  # data sets up to this size, both stored and decoded, are decoded only once
 

@@ -14,9 +14,10 @@ from urllib.parse import unquote
 from braceexpand import braceexpand
 
 from cafm.data.manifest import NAME, UNFINISHED, Manifest, Shard
-from cafm.data.remote import CREDENTIALS, NotServed, is_url, open_url, shown, split_query
+from cafm.data.remote import NotServed, open_url
 from cafm.data.tars import SUFFIXES, decompressor
-from cafm.errors import UsageError, require, suggest
+from cafm.utils.errors import UsageError, require, suggest
+from cafm.utils.urls import CREDENTIALS, is_url, shown, split_query
 
 BUILT_IN = {name: Path(__file__).parents[1] / "assets" / name for name in ("digits", "digits-test")}
 MAX_SHARDS = 1_000_000

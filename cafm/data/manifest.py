@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cafm.errors import UsageError, require
-from cafm.files import write_text
+from cafm.utils.errors import UsageError, require
+from cafm.utils.files import write_text
 
 NAME = "manifest.json"
 UNFINISHED = ".packing"  # a folder that exists until the manifest is written

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cafm.randomness import derive_seed
+from cafm.utils.randomness import derive_seed
 
 WINDOW = 1 << 22  # samples that are shuffled together; ImageNet fits in one window
 

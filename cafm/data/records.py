@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cafm.data.images import EXTENSIONS
 from cafm.data.tars import Member
-from cafm.errors import UsageError
+from cafm.utils.errors import UsageError
 
 PAYLOADS = EXTENSIONS | {"npy"}
 # The field that each extension fills.

@@ -12,39 +12,18 @@ from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import Request, urlopen
 
-from cafm.errors import UsageError, require
+from cafm.utils.errors import UsageError, require
+from cafm.utils.urls import shown
 
 PAUSES_S = (0, 0.5, 2, 8, 20)  # before each further try; any progress starts the list again
 TIMEOUT_S = 30
 MAX_WAIT_S = 300  # that a server may ask for in all, without progress; other ranks give up after ten minutes
-
-# "user:password@" after any scheme. A password may hold a slash, but "host:8000/" is no password.
-CREDENTIALS = re.compile(r"(?<=://)(?:[^/?\s]*@|[^/:?\s\[]+:(?!\d*[/?])[^@\s]*@)")
-# The query of a URL, or the "?name=value" of one whose scheme is missing or mistyped. "::" starts the next name.
-QUERY = re.compile(
-    r"(?:(https?://(?:\[[^]]*])?(?:(?!::)[^?])*)\?|\?(?=[\w%.-]+=)).*?(?=::|\Z)", re.IGNORECASE | re.DOTALL
-)
 
 log = logging.getLogger(__name__)
 
 
 class NotServed(UsageError):
     """The server's final answer is no."""
-
-
-def is_url(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
-
-
-def shown(text: str) -> str:
-    """The text without the passwords and queries of its URLs. Whatever follows a query is cut off with it."""
-    return QUERY.sub(r"\1", CREDENTIALS.sub("", text))
-
-
-def split_query(name: str) -> tuple[str, str]:
-    """A URL up to its question mark, and the rest. A local path has no query."""
-    address, mark, query = name.partition("?")
-    return (address, mark + query) if is_url(name) else (name, "")
 
 
 def open_url(url: str, size: int | None = None, pauses: tuple[float, ...] | None = None) -> IO[bytes]:

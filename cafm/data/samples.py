@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cafm.data import images
 from cafm.data.images import Unreadable
 from cafm.data.records import PAYLOADS, Record
-from cafm.errors import UsageError
+from cafm.utils.errors import UsageError
 
 LABEL_NAMES = ("label", "cls", "class", "class_id")
 TEXT_NAMES = ("caption", "text", "txt", "prompt")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cafm.contracts.data import Codec, Conditioner, DataInfo
-from cafm.errors import require
-from cafm.registry import spec_of
+from cafm.core.contracts.data import Codec, Conditioner, DataInfo
+from cafm.core.registry import spec_of
+from cafm.utils.errors import require
 
 
 def signature_of(component: Codec | Conditioner) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from cafm.contracts.data import Cursor
+from cafm.core.contracts.data import Cursor
 from cafm.data.batches import Delivery, Feed, Tally, deliver, loader_options
 from cafm.data.checksums import HEADER_BYTES, Checksum, check_checksum, stated_checksum
 from cafm.data.images import Unreadable
@@ -25,10 +25,10 @@ from cafm.data.locate import open_shard
 from cafm.data.manifest import Shard
 from cafm.data.order import permutation
 from cafm.data.records import Record, adjacent_records, usable
-from cafm.data.remote import shown
 from cafm.data.samples import ATTEMPTS, Decoder, Sample, collate, label_of, too_many_in_a_row
 from cafm.data.tars import Member, read_members
-from cafm.errors import UsageError, require
+from cafm.utils.errors import UsageError, require
+from cafm.utils.urls import shown
 
 BLOCK_SAMPLES, BLOCK_BYTES = 4096, 256 << 20  # a block ends at either
 SORTED_RUN = 64  # neighbours that share a class on average, beyond which shards count as sorted by class

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
-from cafm.errors import UsageError
+from cafm.utils.errors import UsageError
 
 BLOCK = 512
 END = bytes(2 * BLOCK)

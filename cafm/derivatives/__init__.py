@@ -6,10 +6,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.contracts.training import Verdict
+from cafm.core.contracts.training import Verdict
 from cafm.derivatives import staged
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
-from cafm.errors import require
+from cafm.utils.errors import require
 
 INTERACTING = (
     "Reverse mode needs a discriminator that treats samples independently. "

@@ -15,8 +15,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from cafm.core.network import Carry
 from cafm.derivatives.attention import attend
-from cafm.network import Carry
 
 warnings.filterwarnings("ignore", r"`torch\.jit\.script` is")  # torch's forward mode calls it on first use
 

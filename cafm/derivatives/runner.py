@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from cafm.core.network import Carry, advance, partially
 from cafm.derivatives import attention
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
 from cafm.derivatives.structure import structure_of
 from cafm.derivatives.tracing import Function, Halves, trace, trace_halves
-from cafm.network import Carry, advance, partially
 
 Task = Literal["plain", "up", "down", "push"]
 

@@ -9,9 +9,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from cafm.core.network import Carry, Stage, StagedNetwork, advance, partially
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
 from cafm.derivatives.runner import StageRunner
-from cafm.network import Carry, Stage, StagedNetwork, advance, partially
 
 Pullback = Callable[[Carry], Sequence[Tensor]]  # cotangents of the active outputs → of the active inputs
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from cafm.network import Carry
+from cafm.core.network import Carry
 
 Function = Callable[..., Sequence[Tensor]]
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from cafm.errors import require
-from cafm.files import read_text, require_not_url
-from cafm.sampling.prompts import PER_PROMPT, read_json_lines
-from cafm.sampling.record import Record
+from cafm.evaluation.sampling.prompts import PER_PROMPT, read_json_lines
+from cafm.evaluation.sampling.record import Record
+from cafm.utils.errors import require
+from cafm.utils.files import read_text, require_not_url
 
 GENEVAL = {
     "single_object": "Single Obj.",

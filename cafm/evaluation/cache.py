@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cafm.files import CachedDigest, cache_folder, remove_partial_files, replacing
-from cafm.sampling.share import Share, from_every_rank
-from cafm.weights.integrity import checksum
+from cafm.models.integrity import checksum
+from cafm.parallel.share import Share, from_every_rank
+from cafm.utils.files import CachedDigest, cache_folder, remove_partial_files, replacing
 
 VERSION = 1
 

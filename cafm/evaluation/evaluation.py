@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from cafm.contracts.data import Source
-from cafm.contracts.evaluation import Extractor, Metric
-from cafm.errors import UsageError, require
+from cafm.core.contracts.data import Source
+from cafm.core.contracts.evaluation import Extractor, Metric
+from cafm.core.registry import settings, written
 from cafm.evaluation.cache import digest
 from cafm.evaluation.identity import code_of
 from cafm.evaluation.samples import Generated, Samples
@@ -17,10 +17,10 @@ from cafm.evaluation.scores import Scores
 from cafm.evaluation.statistics import compare_statistics
 from cafm.evaluation.stored import Stored, open_samples
 from cafm.evaluation.yardstick import Yardstick
-from cafm.model import Model
-from cafm.pictures import is_image
-from cafm.registry import settings, written
-from cafm.sampling.share import from_every_rank
+from cafm.models.model import Model
+from cafm.parallel.share import from_every_rank
+from cafm.utils.errors import UsageError, require
+from cafm.utils.pictures import is_image
 
 log = logging.getLogger(__name__)
 

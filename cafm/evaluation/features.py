@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cafm.contracts.evaluation import Extractor, Features, Moments
-from cafm.errors import require
+from cafm.core.contracts.evaluation import Extractor, Features, Moments
 from cafm.evaluation.frechet import RunningMoments
 from cafm.evaluation.samples import Samples
-from cafm.precision import arithmetic
-from cafm.sampling.share import Share, progress, summed
+from cafm.parallel.share import Share, progress, summed
+from cafm.utils.errors import require
+from cafm.utils.precision import arithmetic
 
 MAX_FEATURES = 8192  # a covariance of this size takes 0.5 GB, and its eigenvectors minutes
 ROWS = ("vectors", "logits", "predictions", "labels")

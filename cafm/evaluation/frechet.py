@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cafm.contracts.evaluation import Moments
+from cafm.core.contracts.evaluation import Moments
 
 
 class RunningMoments:

@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from cafm.core.registry import spec_of, written
 from cafm.evaluation.cache import digest
-from cafm.model import Model
-from cafm.registry import spec_of, written
+from cafm.models.model import Model
 
 DECODER_WEIGHTS = "decoder weights"
 

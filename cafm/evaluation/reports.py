@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cafm.written import WrittenFiles
+from cafm.utils.owned_files import WrittenFiles
 
 PLAIN_TEXT: dict[str, Any] = {
     "parse_math": False,

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cafm.contracts.data import Cursor, Source
-from cafm.data.remote import shown
-from cafm.errors import require
+from cafm.core.contracts.data import Cursor, Source
+from cafm.core.registry import written
 from cafm.evaluation.cache import digest, digest_of_files
 from cafm.evaluation.identity import protocol_of
-from cafm.model import Model
-from cafm.registry import written
-from cafm.sampling.share import Share
+from cafm.models.model import Model
+from cafm.parallel.share import Share
+from cafm.utils.errors import require
+from cafm.utils.urls import shown
 
 
 class Part(NamedTuple):

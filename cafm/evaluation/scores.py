@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cafm.errors import UsageError, require, suggest
 from cafm.evaluation.identity import DECODER_WEIGHTS
-from cafm.files import write_text
+from cafm.utils.errors import UsageError, require, suggest
+from cafm.utils.files import write_text
 
 VERSION = 1
 MAX_BYTES = 1 << 20  # of a file of scores

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from cafm.contracts.evaluation import Extractor, Metric
-from cafm.errors import require
+from cafm.core.contracts.evaluation import Extractor, Metric
+from cafm.core.registry import make
 from cafm.evaluation.features import as_features
 from cafm.evaluation.samples import Samples
 from cafm.evaluation.scores import Scores
 from cafm.evaluation.yardstick import INCEPTION_WIDTH, describe_reference, scores_of
-from cafm.registry import make
+from cafm.utils.errors import require
 
 DISTANCES = {"moments": "Frechet", "spatial_moments": "SpatialFrechet"}
 

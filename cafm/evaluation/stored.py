@@ -15,22 +15,22 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from cafm.contracts.data import Source
+from cafm.core.contracts.data import Source
+from cafm.core.registry import find, make
 from cafm.data import images
 from cafm.data.locate import BUILT_IN, locate, require_present
 from cafm.data.packing import folders
 from cafm.data.packing.arrays import arrays_in
 from cafm.data.packing.classes import number_classes
 from cafm.data.packing.sources import holds_shards
-from cafm.data.remote import is_url, shown
 from cafm.data.workers import default_workers
-from cafm.errors import UsageError, require
 from cafm.evaluation.samples import Part, Samples, Sourced, Streamed
-from cafm.pictures import is_image
-from cafm.registry import find, make
-from cafm.sampling.record import ARCHIVE, IMAGES, Record
-from cafm.sampling.record import NAME as RECORD
-from cafm.sampling.share import Share
+from cafm.evaluation.sampling.record import ARCHIVE, IMAGES, Record
+from cafm.evaluation.sampling.record import NAME as RECORD
+from cafm.parallel.share import Share
+from cafm.utils.errors import UsageError, require
+from cafm.utils.pictures import is_image
+from cafm.utils.urls import is_url, shown
 
 Stored = str | Path | Sequence[str] | Source
 

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cafm.contracts.evaluation import Extractor, Features, Metric
-from cafm.data.remote import shown
-from cafm.errors import require
+from cafm.core.contracts.evaluation import Extractor, Features, Metric
+from cafm.core.registry import make, written
 from cafm.evaluation import cache
 from cafm.evaluation.features import MOMENTS, as_features, extract, outputs_of
 from cafm.evaluation.identity import code_of
 from cafm.evaluation.samples import Samples
 from cafm.evaluation.scores import Scores
-from cafm.pictures import is_image
-from cafm.precision import arithmetic
-from cafm.registry import make, written
-from cafm.sampling.share import from_every_rank
+from cafm.parallel.share import from_every_rank
+from cafm.utils.errors import require
+from cafm.utils.pictures import is_image
+from cafm.utils.precision import arithmetic
+from cafm.utils.urls import shown
 
 SCORED_ROWS = 50_000  # the most samples whose features are kept for IS, KID, precision and recall
 INCEPTION_WIDTH = 2048

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from cafm.core.network import StagedNetwork
 from cafm.derivatives.staged import prepare
-from cafm.errors import require
-from cafm.network import StagedNetwork
 from cafm.parallel.world import World, timeout
+from cafm.utils.errors import require
 
 Parallel = Literal["ddp", "fsdp"]
 

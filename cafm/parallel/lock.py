@@ -6,8 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from cafm.errors import UsageError
 from cafm.parallel.world import World
+from cafm.utils.errors import UsageError
 
 
 @contextmanager

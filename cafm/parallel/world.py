@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from cafm.errors import UsageError
+from cafm.utils.errors import UsageError
 
 Result = TypeVar("Result")
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from cafm.config.config import Config
 from cafm.config.syntax import Binding, Key, Reference, find_file, links, read_key, unsigned
-from cafm.errors import UsageError, require, suggest
-from cafm.files import read_text, write_text
-from cafm.registry import make
+from cafm.core.registry import make
+from cafm.models.files import Stored
 from cafm.studies.settings import Study, Trial
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.folder import CONFIG_FILE, read_config
-from cafm.weights.files import Stored
+from cafm.utils.errors import UsageError, require, suggest
+from cafm.utils.files import read_text, write_text
 
 INIT, SEED = Key("", "INIT"), Key("", "SEED")
 OWN = ("Study", "Trial")

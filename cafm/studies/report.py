@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from PIL import Image
 
-from cafm.errors import UsageError, suggest
 from cafm.evaluation import Scores
 from cafm.evaluation.reports import report_files, spreadsheet
 from cafm.evaluation.scores import aligned, differences, with_spread
-from cafm.files import read_text, remove_partial_files
-from cafm.pictures import is_image
 from cafm.studies.plan import Job
 from cafm.studies.settings import Study
 from cafm.training.experiment import Experiment
 from cafm.training.folder import METRICS_FILE, RESULTS_FILE, SCORES_FILE, preview_path, read_summary
 from cafm.training.logs import read_metrics
 from cafm.training.previews import preview_count, real_picture
+from cafm.utils.errors import UsageError, suggest
+from cafm.utils.files import read_text, remove_partial_files
+from cafm.utils.pictures import is_image
 
 TABLE, CURVES, SAMPLES = "results.txt", "curves.png", "samples.png"
 REPORT_FILES = (RESULTS_FILE, TABLE, CURVES, SAMPLES)

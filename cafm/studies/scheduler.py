@@ -11,16 +11,16 @@ import gin
 
 from cafm.config.config import Config
 from cafm.config.syntax import Reference, links
-from cafm.errors import Diverged
+from cafm.core.registry import components
 from cafm.parallel.world import World
-from cafm.registry import components
 from cafm.studies.plan import Job, Plan
 from cafm.studies.worker import Worker
-from cafm.threads import available_threads, set_by_user, sharing_threads, thread_count
 from cafm.training.costs import step_work
 from cafm.training.experiment import Experiment
 from cafm.training.interrupts import StopRequests, stop_requests
 from cafm.training.run import train_run
+from cafm.utils.errors import Diverged
+from cafm.utils.threads import available_threads, set_by_user, sharing_threads, thread_count
 
 MOST_PROCESSES = 4  # unless the user asks for more; each needs its own copy of torch in memory
 FEWEST_STEPS = 2000  # below this, starting a process takes longer than it saves

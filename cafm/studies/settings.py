@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cafm.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.errors import require
-from cafm.registry import settings
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.core.registry import settings
+from cafm.utils.errors import require
 
 
 @settings

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from cafm.config.config import Config
-from cafm.errors import UsageError, require
 from cafm.evaluation import Scores
 from cafm.evaluation.reports import report_files
+from cafm.models.files import MODEL_FILE, digest_of, read_weights
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.studies.plan import INIT, Job, Plan
@@ -25,7 +25,7 @@ from cafm.training.folder import (
     saved_config,
 )
 from cafm.training.inputs import Inputs
-from cafm.weights.files import MODEL_FILE, digest_of, read_weights
+from cafm.utils.errors import UsageError, require
 
 _REMEDY = "Remove the runs that started from it, or choose another study folder with --out."
 

@@ -21,10 +21,10 @@ import torch
 from tqdm import tqdm
 
 from cafm.config.config import Config
-from cafm.errors import Diverged, Interrupted, UsageError
 from cafm.parallel.world import World
-from cafm.threads import sharing_threads
 from cafm.training.run import train_run
+from cafm.utils.errors import Diverged, Interrupted, UsageError
+from cafm.utils.threads import sharing_threads
 
 Request = tuple[Config, Path, Collection[str]]
 

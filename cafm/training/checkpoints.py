@@ -22,11 +22,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from cafm.errors import UsageError, require
-from cafm.files import write_text
 from cafm.parallel.world import World, cpu_group
 from cafm.training.folder import CHECKPOINTS
-from cafm.weights.tensors import CPU
+from cafm.utils.errors import UsageError, require
+from cafm.utils.files import write_text
+from cafm.utils.precision import CPU
 
 FORMAT = 1
 MANIFEST = "manifest.json"

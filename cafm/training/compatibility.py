@@ -4,17 +4,17 @@ from typing import TYPE_CHECKING, Any
 
 from cafm.config.config import Config
 from cafm.config.syntax import Binding, Key
-from cafm.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.core.network import StagedNetwork
+from cafm.core.registry import components, find, rebuild, spec_of
 from cafm.data.locate import BUILT_IN
-from cafm.errors import require
-from cafm.network import StagedNetwork
-from cafm.registry import components, find, rebuild, spec_of
+from cafm.models.files import Stored
+from cafm.models.load import trained_interpolant
+from cafm.models.probe import check_behaviour
 from cafm.training.folder import read_config
 from cafm.training.settings import Data, Run
-from cafm.weights.files import Stored
-from cafm.weights.load import trained_interpolant
-from cafm.weights.probe import check_behaviour
-from cafm.weights.tensors import CPU
+from cafm.utils.errors import require
+from cafm.utils.precision import CPU
 
 if TYPE_CHECKING:
     from cafm.training.experiment import Experiment

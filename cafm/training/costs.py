@@ -7,12 +7,12 @@ from importlib.util import find_spec
 
 from torch import nn
 
-from cafm.contracts.training import GENERATOR
-from cafm.errors import counted
+from cafm.core.contracts.training import GENERATOR
 from cafm.parallel.world import World
-from cafm.threads import forward_work
 from cafm.training.experiment import Experiment
 from cafm.training.updates import is_exact
+from cafm.utils.errors import counted
+from cafm.utils.threads import forward_work
 
 SMALLEST_COMPILED = 500_000  # parameters; below this, calling a compiled block costs as much as it saves
 WORK_WORTH_COMPILING = {"cpu": 3e11, "cuda": 1e13}  # parameters × samples on each rank

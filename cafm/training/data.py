@@ -6,12 +6,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from cafm.contracts.data import Codec, Conditioner, Source
+from cafm.core.contracts.data import Codec, Conditioner, Source
+from cafm.core.registry import settings, spec_of, supply
 from cafm.data.signatures import check_codec, check_conditioner
-from cafm.errors import require
-from cafm.randomness import seeded
-from cafm.registry import settings, spec_of, supply
-from cafm.weights.tensors import CPU
+from cafm.utils.errors import require
+from cafm.utils.precision import CPU
+from cafm.utils.randomness import seeded
 
 
 @settings

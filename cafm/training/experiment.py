@@ -13,20 +13,21 @@ from torch import nn
 from cafm.config.config import Config
 from cafm.config.syntax import Key
 from cafm.config.usage import Usage
-from cafm.contracts import SUPPLIED
-from cafm.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.errors import UsageError, require
+from cafm.core.contracts import SUPPLIED
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.core.generator import Generator
+from cafm.core.registry import component_of, components, supply
+from cafm.core.state_dicts import construct, tensors_of
 from cafm.evaluation import Evaluation
-from cafm.generator import Generator
-from cafm.model import Model
-from cafm.randomness import seeded
-from cafm.registry import component_of, components, supply
+from cafm.models.files import Stored, card_of, read_weights
+from cafm.models.load import generator_description
+from cafm.models.model import Model
 from cafm.training.compatibility import check_combination, check_default_data, check_start, record_inferred
 from cafm.training.settings import Data, Execution, Optimizer, Run
 from cafm.training.updates import count_updates
-from cafm.weights.files import Stored, card_of, read_weights
-from cafm.weights.load import generator_description
-from cafm.weights.tensors import CPU, construct, tensors_of
+from cafm.utils.errors import UsageError, require
+from cafm.utils.precision import CPU
+from cafm.utils.randomness import seeded
 
 
 @dataclass

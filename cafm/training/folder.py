@@ -9,10 +9,10 @@ from typing import Any
 from cafm.config.config import Config
 from cafm.config.syntax import Key
 from cafm.config.usage import differences
-from cafm.errors import UsageError, require
 from cafm.evaluation.scores import DamagedScores, Scores
-from cafm.files import write_text
-from cafm.weights.files import MODEL_FILE
+from cafm.models.files import MODEL_FILE
+from cafm.utils.errors import UsageError, require
+from cafm.utils.files import write_text
 
 CONFIG_FILE = "config.gin"
 METRICS_FILE = "metrics.jsonl"

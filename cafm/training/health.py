@@ -3,11 +3,11 @@
 import logging
 from itertools import islice
 
-from cafm.contracts.training import ADVANTAGE, DISCRIMINATOR, GENERATOR
-from cafm.errors import Diverged
+from cafm.core.contracts.training import ADVANTAGE, DISCRIMINATOR, GENERATOR
 from cafm.training.experiment import Experiment
 from cafm.training.logs import Row
 from cafm.training.player import Player
+from cafm.utils.errors import Diverged
 
 PATIENCE = 10  # skipped updates in a row
 STUMBLE = 2  # skipped updates in a row after which a state is not saved, and a run cannot end

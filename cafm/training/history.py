@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cafm.config.config import Config
-from cafm.errors import UsageError, require
-from cafm.files import remove_partial_files
+from cafm.models.files import MODEL_FILE, is_whole
 from cafm.training import folder as files
 from cafm.training.checkpoints import mark_finished, saved_checkpoints
 from cafm.training.inputs import REFERENCE, Inputs, changed_inputs, continued
 from cafm.training.length import abandon, checkpoints_past
 from cafm.training.modules import copy_modules, require_room
-from cafm.weights.files import MODEL_FILE, is_whole
+from cafm.utils.errors import UsageError, require
+from cafm.utils.files import remove_partial_files
 
 
 @dataclass

@@ -9,16 +9,16 @@ from typing import Any
 
 from cafm.config.config import Config
 from cafm.config.syntax import Key, read_key
-from cafm.errors import UsageError, require
+from cafm.core.registry import spec_of
 from cafm.evaluation.cache import digest
-from cafm.files import write_text
+from cafm.models.files import MODEL_FILE, digest_of, read_weights
 from cafm.parallel.world import World
-from cafm.registry import spec_of
 from cafm.training.experiment import Experiment
 from cafm.training.folder import ELSEWHERE, INPUTS_FILE, read_config
 from cafm.training.modules import code_digest, code_digests, copied_modules
 from cafm.training.start import discriminator_digest
-from cafm.weights.files import MODEL_FILE, digest_of, read_weights
+from cafm.utils.errors import UsageError, require
+from cafm.utils.files import write_text
 
 FORMAT = 1
 DATA, INIT, REFERENCE = "DATA", "INIT", "REFERENCE"

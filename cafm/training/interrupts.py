@@ -9,9 +9,9 @@ from types import FrameType
 import torch
 from tensordict import TensorDict
 
-from cafm.contracts.data import Batches
-from cafm.errors import Interrupted, UsageError
+from cafm.core.contracts.data import Batches
 from cafm.parallel.world import World
+from cafm.utils.errors import Interrupted, UsageError
 
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 

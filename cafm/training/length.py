@@ -4,10 +4,10 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from cafm.errors import UsageError, require
-from cafm.files import copy_file
 from cafm.training.checkpoints import finished_checkpoint, saved_checkpoints, set_aside, step_of
 from cafm.training.folder import ELSEWHERE, METRICS_FILE, read_summary
+from cafm.utils.errors import UsageError, require
+from cafm.utils.files import copy_file
 
 STEPS = "STEPS"
 logger = logging.getLogger(__name__)

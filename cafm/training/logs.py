@@ -14,10 +14,10 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from cafm.files import write_text
 from cafm.parallel.world import World
 from cafm.training.folder import METRICS_FILE
 from cafm.training.progress_bar import ProgressBar
+from cafm.utils.files import write_text
 
 Row = dict[str, float]
 

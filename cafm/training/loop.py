@@ -5,8 +5,7 @@ import time
 from contextlib import ExitStack, closing
 from typing import Any
 
-from cafm.contracts.data import Cursor
-from cafm.threads import threads_for
+from cafm.core.contracts.data import Cursor
 from cafm.training.checkpoints import Checkpoints, Progress
 from cafm.training.costs import step_work
 from cafm.training.experiment import Experiment
@@ -15,6 +14,7 @@ from cafm.training.interrupts import stop_requests
 from cafm.training.logs import Logs, Meter, NoLogs, Row
 from cafm.training.outputs import Outputs
 from cafm.training.trainer import Trainer
+from cafm.utils.threads import threads_for
 
 logger = logging.getLogger(__name__)
 

@@ -12,17 +12,17 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cafm.contracts.data import Conditioner
-from cafm.contracts.training import GENERATOR, Batch
+from cafm.core.contracts.data import Conditioner
+from cafm.core.contracts.training import GENERATOR, Batch
+from cafm.core.network import StagedNetwork
+from cafm.core.state_dicts import allocate, cast
 from cafm.derivatives import attention
 from cafm.derivatives.staged import prepare
-from cafm.network import StagedNetwork
 from cafm.parallel.layout import ranks_in_a_copy
-from cafm.precision import autocast, storage_type
 from cafm.training.checkpoints import FILE_BYTES
 from cafm.training.costs import parameter_count
 from cafm.training.experiment import Experiment
-from cafm.weights.tensors import CPU, allocate, cast
+from cafm.utils.precision import CPU, autocast, storage_type
 
 RANKS_PER_NODE = 8
 REAL_BATCH = 8  # networks that already hold their weights are run for real, on at most this many samples

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from cafm.config.config import Config
 from cafm.config.syntax import Reference, links
-from cafm.errors import require
+from cafm.core.registry import components
 from cafm.evaluation.identity import normalized_source, source_files
-from cafm.files import copy_file
-from cafm.registry import components
 from cafm.training.folder import ELSEWHERE
+from cafm.utils.errors import require
+from cafm.utils.files import copy_file
 
 
 def copied_modules(config: Config) -> list[Path]:

@@ -9,12 +9,11 @@ from typing import Any
 
 from PIL import Image
 
-from cafm.contracts.training import DISCRIMINATOR
+from cafm.core.contracts.training import DISCRIMINATOR
 from cafm.evaluation import Scores
 from cafm.evaluation.scores import differences
-from cafm.files import replacing
-from cafm.randomness import seeded
-from cafm.threads import threads_for
+from cafm.models.files import MODEL_FILE, card_of, write_model
+from cafm.parallel.sharded import gathered
 from cafm.training.checkpoints import Progress
 from cafm.training.experiment import Experiment
 from cafm.training.folder import (
@@ -31,8 +30,9 @@ from cafm.training.logs import Row
 from cafm.training.previews import Previews, load_decoder
 from cafm.training.trainer import Trainer
 from cafm.training.verdict import report_scores
-from cafm.weights.files import MODEL_FILE, card_of, write_model
-from cafm.weights.tensors import gathered
+from cafm.utils.files import replacing
+from cafm.utils.randomness import seeded
+from cafm.utils.threads import threads_for
 
 
 class Outputs:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from cafm.contracts.training import value_at
+from cafm.core.contracts.training import value_at
+from cafm.core.state_dicts import plain_name, tensors_of
 from cafm.parallel.layout import Layout
+from cafm.parallel.sharded import local
 from cafm.training.settings import Optimizer
-from cafm.weights.tensors import local, plain_name, tensors_of
 
 
 class Player:

@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor, nn
 
-from cafm.contracts.data import Condition
-from cafm.generator import interpolate
-from cafm.model import Model
-from cafm.registry import spec_of
-from cafm.sampling.field import GuidedField
+from cafm.core.contracts.data import Condition
+from cafm.core.generator import interpolate
+from cafm.core.registry import spec_of
+from cafm.models.guidance import GuidedField
+from cafm.models.model import Model
 
 PATHS = 60
 RESOLUTION = 64

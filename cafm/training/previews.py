@@ -12,11 +12,11 @@ from PIL import Image
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.contracts.data import Codec, Cursor
-from cafm.errors import UsageError
-from cafm.model import Model
-from cafm.pictures import grid, is_image
+from cafm.core.contracts.data import Codec, Cursor
+from cafm.models.model import Model
 from cafm.training.data import Data
+from cafm.utils.errors import UsageError
+from cafm.utils.pictures import grid, is_image
 
 POINTS = 2000  # in a plot of vectors
 SEARCHED = 2000  # real samples among which examples of each class are sought

@@ -8,10 +8,8 @@ from pathlib import Path
 import torch
 
 from cafm.config.config import Config
-from cafm.errors import UsageError
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
-from cafm.randomness import seeded
 from cafm.training import folder as files
 from cafm.training.checkpoints import Checkpoints, Progress, saved_checkpoints
 from cafm.training.compatibility import keep_inferred
@@ -22,6 +20,8 @@ from cafm.training.inputs import DATA, identify
 from cafm.training.loop import run_loop
 from cafm.training.outputs import Outputs
 from cafm.training.trainer import Trainer
+from cafm.utils.errors import UsageError
+from cafm.utils.randomness import seeded
 
 logger = logging.getLogger(__name__)
 

@@ -7,16 +7,16 @@ import gin
 import torch
 from torch import Tensor, nn
 
-from cafm.contracts.flow import Interpolant, TimeSampler
-from cafm.contracts.training import Curve, Objective, Schedule
+from cafm.core.contracts.flow import Interpolant, TimeSampler
+from cafm.core.contracts.training import Curve, Objective, Schedule
+from cafm.core.registry import settings
 from cafm.derivatives.attention import Method
-from cafm.errors import require
 from cafm.evaluation import Evaluation
+from cafm.models.sampling import Sampling
 from cafm.parallel.layout import Parallel
-from cafm.precision import Precision, storage_type
-from cafm.registry import settings
-from cafm.sampling import Sampling
 from cafm.training.data import Data
+from cafm.utils.errors import require
+from cafm.utils.precision import Precision, storage_type
 
 __all__ = ["Data", "Execution", "Optimizer", "Run"]
 

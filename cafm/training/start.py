@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cafm.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.errors import require
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.core.network import StagedNetwork
+from cafm.core.registry import spec_of
+from cafm.core.state_dicts import fresh_value, require_match, tensors_of
 from cafm.evaluation.cache import digest
-from cafm.network import StagedNetwork
-from cafm.registry import spec_of
+from cafm.models.files import MODEL_FILE, Stored, digest_of, read_weights
+from cafm.parallel.sharded import assign
 from cafm.training.checkpoints import MANIFEST, file_checksums, read_tensors, saved_checkpoints
 from cafm.training.experiment import Experiment
-from cafm.weights.files import MODEL_FILE, Stored, digest_of, read_weights
-from cafm.weights.tensors import abridged, assign, fresh_value, require_match, tensors_of
+from cafm.utils.errors import abridged, require
 
 logger = logging.getLogger(__name__)
 

@@ -9,18 +9,19 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.contracts.training import GENERATOR, Batch
+from cafm.core.contracts.training import GENERATOR, Batch
+from cafm.core.state_dicts import allocate, cast, tensors_of
 from cafm.derivatives import attention
-from cafm.model import Model
+from cafm.models.model import Model
 from cafm.parallel.layout import Layout
+from cafm.parallel.sharded import local
 from cafm.parallel.world import World
-from cafm.precision import autocast, storage_type, tensor_cores
-from cafm.randomness import reseed
 from cafm.training.costs import worth_compiling
 from cafm.training.experiment import Experiment
 from cafm.training.player import Player
 from cafm.training.start import fill_networks
-from cafm.weights.tensors import allocate, cast, local, tensors_of
+from cafm.utils.precision import autocast, storage_type, tensor_cores
+from cafm.utils.randomness import reseed
 
 Numbers = dict[str, Tensor]  # scalars, left on the device until they are logged
 

@@ -14,9 +14,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 import cafm
-from cafm.errors import UsageError, import_extra, require
 from cafm.evaluation import cache
-from cafm.files import require_not_url
+from cafm.utils.errors import UsageError, import_extra, require
+from cafm.utils.files import require_not_url
 
 BATCH = 32
 

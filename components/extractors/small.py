@@ -9,13 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import cafm
-from cafm.errors import require
 from cafm.evaluation import cache
 from cafm.evaluation.samples import Samples
-from cafm.precision import arithmetic
-from cafm.randomness import seeded
-
-CPU = torch.device("cpu")
+from cafm.utils.errors import require
+from cafm.utils.precision import CPU, arithmetic
+from cafm.utils.randomness import seeded
 
 
 @cafm.register("extractor")

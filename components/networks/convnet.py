@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import cafm
 from cafm.components.networks.layers import WAVES, modulate, waves
-from cafm.errors import require
+from cafm.utils.errors import require
 
 CONDITION_WIDTH = 64
 

@@ -11,9 +11,9 @@ from torch.nn import functional
 import cafm
 from cafm.components.networks.layers import Attention, Block, FinalLayer, Norm, geometric_rates, make_norm
 from cafm.components.networks.transformer import Transformer, common_arguments
-from cafm.contracts.flow import Output, Prediction
-from cafm.errors import UsageError, require
-from cafm.network import Carry, Stage, initialize_all
+from cafm.core.contracts.flow import Output, Prediction
+from cafm.core.network import Carry, Stage, initialize_all
+from cafm.utils.errors import UsageError, require
 
 SIZES = {"B": (12, 768, 128), "L": (24, 1024, 128), "H": (32, 1280, 256)}  # depth, width, bottleneck
 HEADS = {768: 12, 1024: 16, 1280: 16}  # by width

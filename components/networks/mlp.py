@@ -9,10 +9,10 @@ from torch.nn import functional
 
 import cafm
 from cafm.components.networks.layers import WAVES, Norm, make_norm, waves
-from cafm.contracts.flow import Output, Prediction
-from cafm.errors import require
-from cafm.generator import FLOOR
-from cafm.network import Carry, Stage, StagedNetwork
+from cafm.core.contracts.flow import Output, Prediction
+from cafm.core.generator import FLOOR
+from cafm.core.network import Carry, Stage, StagedNetwork
+from cafm.utils.errors import require
 
 
 @cafm.register("network")

@@ -11,9 +11,9 @@ from torch.nn import functional
 import cafm
 from cafm.components.networks.layers import Attention, Block, FinalLayer, Norm, make_norm
 from cafm.components.networks.transformer import Transformer, common_arguments
-from cafm.contracts.flow import Output, Prediction
-from cafm.errors import UsageError
-from cafm.network import Carry, Stage, initialize_all
+from cafm.core.contracts.flow import Output, Prediction
+from cafm.core.network import Carry, Stage, initialize_all
+from cafm.utils.errors import UsageError
 
 SIZES = {"S": (12, 384), "B": (12, 768), "L": (24, 1024), "XL": (28, 1152)}  # depth, width
 HEADS = {384: 6, 768: 12, 1024: 16, 1152: 16}  # by width

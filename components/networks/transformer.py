@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from cafm.components.networks.layers import Block, LabelEmbedder, TimeEmbedder, geometric_rates
-from cafm.errors import require
-from cafm.generator import FLOOR
-from cafm.network import StagedNetwork
+from cafm.core.generator import FLOOR
+from cafm.core.network import StagedNetwork
+from cafm.utils.errors import require
 
 
 class Transformer(StagedNetwork):

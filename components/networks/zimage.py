@@ -15,9 +15,9 @@ from torch.nn import functional
 
 import cafm
 from cafm.components.networks.layers import RMSNorm
-from cafm.contracts.flow import Output
-from cafm.errors import import_extra, require
-from cafm.network import Carry, Stage, StagedNetwork, advance, initialize_all
+from cafm.core.contracts.flow import Output
+from cafm.core.network import Carry, Stage, StagedNetwork, advance, initialize_all
+from cafm.utils.errors import import_extra, require
 
 CONFIG_NAMES = {  # ours, and diffusers'
     "width": "dim",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cafm.contracts.training import (
+from cafm.core.contracts.training import (
     ADVANTAGE,
     DISCRIMINATOR,
     GENERATOR,
@@ -16,7 +16,7 @@ from cafm.contracts.training import (
     Regularizer,
     value_at,
 )
-from cafm.errors import require
+from cafm.utils.errors import require
 
 TIME_BINS = 4
 _GAP_NAMES = [f"logit_gap/t{i / TIME_BINS:.2f}-{(i + 1) / TIME_BINS:.2f}" for i in range(TIME_BINS)]

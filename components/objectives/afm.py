@@ -9,8 +9,8 @@ from torch import Tensor, distributed, nn
 
 import cafm
 from cafm.components.objectives.adversarial import Adversarial
-from cafm.contracts.sampling import VelocityField
-from cafm.contracts.training import (
+from cafm.core.contracts.sampling import VelocityField
+from cafm.core.contracts.training import (
     DISCRIMINATOR,
     GENERATOR,
     Batch,
@@ -20,8 +20,8 @@ from cafm.contracts.training import (
     NetworkBuilder,
     Regularizer,
 )
-from cafm.errors import require
-from cafm.generator import interpolate, per_sample
+from cafm.core.generator import interpolate, per_sample
+from cafm.utils.errors import require
 
 SHORTEST_SPAN = 0.001
 

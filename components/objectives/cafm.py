@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import cafm
 from cafm.components.objectives.adversarial import Adversarial
-from cafm.contracts.training import (
+from cafm.core.contracts.training import (
     DISCRIMINATOR,
     GENERATOR,
     Batch,
@@ -18,8 +18,8 @@ from cafm.contracts.training import (
     NetworkBuilder,
     Regularizer,
 )
-from cafm.generator import interpolate
-from cafm.registry import supply
+from cafm.core.generator import interpolate
+from cafm.core.registry import supply
 
 
 @cafm.register("objective")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 import cafm
-from cafm.contracts.training import GENERATOR, Batch, Losses, NetworkBuilder
-from cafm.errors import require
-from cafm.generator import interpolate
+from cafm.core.contracts.training import GENERATOR, Batch, Losses, NetworkBuilder
+from cafm.core.generator import interpolate
+from cafm.utils.errors import require
 
 
 @cafm.register("objective")

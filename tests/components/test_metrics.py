@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cafm
-from cafm.contracts.evaluation import Features, Moments
+from cafm.core.contracts.evaluation import Features, Moments
 from cafm.evaluation.frechet import RunningMoments, frechet_distance, moments_of
 
 

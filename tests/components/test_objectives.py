@@ -5,10 +5,10 @@ from torch.nn.functional import softplus
 
 from cafm import UsageError, make
 from cafm.components.objectives.afm import GradientNormalizer
-from cafm.contracts.data import Cursor
-from cafm.contracts.training import Batch, Losses
-from cafm.generator import Generator
-from cafm.registry import find
+from cafm.core.contracts.data import Cursor
+from cafm.core.contracts.training import Batch, Losses
+from cafm.core.generator import Generator
+from cafm.core.registry import find
 from cafm.training.costs import parameter_count
 from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, TINY, TinyBuilder, labels, randomized, trainer_for
 

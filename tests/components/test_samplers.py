@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import cafm
-from cafm.sampling.field import GuidedField
+from cafm.models.guidance import GuidedField
 from tests.gaussians import DEVIATION, gaussian_model
 
 PARITY = Path(__file__).parents[1] / "fixtures" / "parity"

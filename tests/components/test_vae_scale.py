@@ -9,7 +9,7 @@ import torch
 
 import cafm
 from cafm import UsageError
-from cafm.randomness import seeded
+from cafm.utils.randomness import seeded
 from tests.data.helpers import pack, shards
 from tests.helpers import CPU, FIXTURES
 

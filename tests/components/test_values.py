@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cafm import make
-from cafm.contracts.training import Contest
-from cafm.generator import Generator, interpolate
+from cafm.core.contracts.training import Contest
+from cafm.core.generator import Generator, interpolate
 from tests.helpers import CPU
 
 

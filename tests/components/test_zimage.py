@@ -14,7 +14,7 @@ from cafm.checks.flow import perturbed
 from cafm.derivatives import forward_mode, reverse_mode
 from cafm.derivatives.runner import StageRunner
 from cafm.derivatives.staged import prepare
-from cafm.sampling.noise import Noise
+from cafm.models.noise import Noise
 from tests.helpers import relative_error
 from tests.zimage import PROMPTS, TINY_ZIMAGE, save_pipeline
 

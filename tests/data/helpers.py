@@ -10,7 +10,7 @@ from PIL import Image
 
 import cafm
 from cafm.cli import main
-from cafm.contracts.data import Cursor
+from cafm.core.contracts.data import Cursor
 from cafm.data.packing.pack import Packer
 
 

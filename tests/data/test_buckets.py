@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cafm import UsageError
-from cafm.contracts.data import Cursor
+from cafm.core.contracts.data import Cursor
 from cafm.data import images
 from cafm.data.buckets import BucketOrder, bucket_sizes, nearest
 from tests.data.helpers import encoded, flat, numbered_png, numbers_in, pack, read, shards, write_tar

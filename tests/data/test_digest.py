@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from cafm import UsageError
-from cafm.contracts.data import Cursor
+from cafm.core.contracts.data import Cursor
 from cafm.data import digest, index, indexed
 from cafm.data.locate import BUILT_IN
 from cafm.data.samples import array_bytes

@@ -1,7 +1,7 @@
 import torch
 
 import cafm
-from cafm.contracts.data import Cursor
+from cafm.core.contracts.data import Cursor
 
 
 def test_the_digits_are_balanced_and_split():

@@ -14,7 +14,7 @@ from PIL import Image
 
 import cafm
 from cafm import UsageError
-from cafm.contracts.data import Cursor, DataInfo
+from cafm.core.contracts.data import Cursor, DataInfo
 from cafm.data import index, indexed
 from tests.data.helpers import encoded, everything, flat, numbered_png, read, shards, write_shards, write_tar
 
@@ -118,7 +118,7 @@ def test_a_dry_run_needs_no_data():
 
 TRAINER = """
 import signal, sys, cafm, cafm.data.indexed
-from cafm.contracts.data import Cursor
+from cafm.core.contracts.data import Cursor
 cafm.data.indexed.MEMORY_BYTES = 0
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
     signal.signal(number, lambda *_: None)

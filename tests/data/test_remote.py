@@ -5,7 +5,8 @@ import pytest
 from cafm import UsageError
 from cafm.config.syntax import read_file, read_override, unsigned
 from cafm.data import remote
-from cafm.data.remote import open_url, shown
+from cafm.data.remote import open_url
+from cafm.utils.urls import shown
 from tests.data.helpers import everything, pack, write_shards
 
 NOW = "Sun, 06 Nov 1994 08:49:37 GMT"

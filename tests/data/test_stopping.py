@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from cafm import UsageError
-from cafm.contracts.data import Cursor
+from cafm.core.contracts.data import Cursor
 from cafm.data import indexed, streams
 from cafm.data.samples import Decoder
 from tests.data.helpers import numbers_in, read, shards, write_shards

@@ -4,7 +4,7 @@ import pytest
 
 from cafm import UsageError
 from cafm.config.syntax import read_file
-from cafm.sampling.prompts import read_prompts
+from cafm.evaluation.sampling.prompts import read_prompts
 from tests.data.helpers import write_files
 
 

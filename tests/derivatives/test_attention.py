@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from cafm.bench.measure import extra_bytes
+from cafm.cli.bench.measure import extra_bytes
 from cafm.derivatives import attention
 from tests.helpers import CPU, ROOT, relative_error
 

@@ -4,7 +4,7 @@ import pytest
 
 from cafm.cli import main
 from cafm.evaluation.benchmarks import GENEVAL
-from cafm.sampling.record import Record
+from cafm.evaluation.sampling.record import Record
 
 DPG = """out, 1/dpg/0.png, 1.0, 0.5, 0.5, 1.0, 0.75
 out, 1/dpg/COCOval1.png, 0.0, 0.5, 0.5, 1.0, 0.5

@@ -12,11 +12,11 @@ from tensordict import TensorDict
 import cafm
 from cafm import UsageError
 from cafm.cli import main
-from cafm.contracts.data import DataInfo
+from cafm.core.contracts.data import DataInfo
 from cafm.evaluation import Scores, table
 from cafm.evaluation.scores import differences
-from cafm.evaluation.sweep import sweep
 from cafm.parallel.world import World
+from cafm.studies.sweep import sweep
 from tests.helpers import CPU, FIXTURES
 from tests.zimage import save_pipeline
 

@@ -8,9 +8,9 @@ from PIL import Image
 
 import cafm
 from cafm.data.locate import BUILT_IN
-from cafm.data.remote import shown
 from cafm.evaluation.stored import open_samples
-from cafm.sampling.share import Share
+from cafm.parallel.share import Share
+from cafm.utils.urls import shown
 
 
 def everything(what, size=None):

@@ -13,8 +13,8 @@ from tensordict import NonTensorStack, TensorDict
 
 import cafm
 from cafm.config.config import Config
+from cafm.core.registry import find, spec_of
 from cafm.parallel.world import World
-from cafm.registry import find, spec_of
 from cafm.training.experiment import assemble
 from cafm.training.memory import estimate
 from cafm.training.trainer import Trainer

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import cafm
-from cafm.bench.accuracy import TOLERANCE
+from cafm.cli.bench.accuracy import TOLERANCE
 from cafm.training.costs import can_compile
 from tests.helpers import ON_DIGITS, experiment_for, randomized, relative_error
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start

@@ -10,12 +10,12 @@ from cafm import UsageError
 from cafm.config.config import Config
 from cafm.evaluation import Scores
 from cafm.evaluation.reports import as_png
-from cafm.files import write_text
 from cafm.studies import figures
 from cafm.studies.plan import Plan
 from cafm.studies.report import Outcome, report
+from cafm.utils.files import write_text
 from tests.helpers import CPU, FIXTURES
-from tests.studies.test_study import results, study  # noqa: F401
+from tests.studies.test_study import results
 
 ONE_RUN = ["Study.runs=['fm']", "Execution.preview_every=None"]
 URLS = (
@@ -23,7 +23,7 @@ URLS = (
 )
 
 
-def test_seeds_scored_against_different_references_are_never_averaged(study, tmp_path):  # noqa: F811
+def test_seeds_scored_against_different_references_are_never_averaged(study, tmp_path):
     overrides = [*ONE_RUN, "Study.seeds=[1, 2, 3]"]
     folder = cafm.train(study, overrides, tmp_path / "out")
     scores = Scores.load(folder / "fm-seed=2" / "scores.json")
@@ -40,7 +40,7 @@ def test_seeds_scored_against_different_references_are_never_averaged(study, tmp
     assert len({row["reference"] for row in results(folder).values()}) == 2
 
 
-def test_a_report_spares_a_table_that_was_edited(study, tmp_path):  # noqa: F811
+def test_a_report_spares_a_table_that_was_edited(study, tmp_path):
     overrides = [*ONE_RUN, "Study.seeds=None"]
     folder = cafm.train(study, overrides, tmp_path / "out")
     (folder / ".cafm-study.json").write_text("{")
@@ -54,7 +54,7 @@ def test_a_report_spares_a_table_that_was_edited(study, tmp_path):  # noqa: F811
     assert (folder / "results.txt").read_text().endswith("my note")
 
 
-def test_signatures_stay_out_of_names_and_leave_those_of_older_folders(study, tmp_path):  # noqa: F811
+def test_signatures_stay_out_of_names_and_leave_those_of_older_folders(study, tmp_path):
     overrides = ["Study.runs=['fm', 'cafm']", "Study.seeds=[1]", f"fm/{URLS}", f"cafm/{URLS}"]
     plan, folder = Plan(Config.load([study], overrides)), tmp_path / "out"
     names = [job.name for job in plan.jobs]

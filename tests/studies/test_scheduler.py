@@ -8,12 +8,12 @@ import pytest
 import cafm
 from cafm import UsageError
 from cafm.config.config import Config
-from cafm.errors import Interrupted
 from cafm.parallel.world import World
 from cafm.studies.plan import Plan
 from cafm.studies.scheduler import process_count
 from cafm.training.checkpoints import saved_checkpoints
 from cafm.training.trainer import Trainer
+from cafm.utils.errors import Interrupted
 from tests.helpers import CPU, assert_identical, final_state
 from tests.studies.test_study import results
 

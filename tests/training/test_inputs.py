@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 import cafm
-from cafm import UsageError, registry
+from cafm import UsageError
+from cafm.core import registry
 from tests.data.helpers import pack
 from tests.helpers import FIXTURES, SHORT, SHORT_CAFM, assert_identical, final_state
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import cafm
-from cafm.contracts.data import Cursor
-from cafm.generator import interpolate
+from cafm.core.contracts.data import Cursor
+from cafm.core.generator import interpolate
 
 MIXTURE = cafm.make("Mixture")
 REAL = next(MIXTURE.batches(Cursor(seed=99, batch=4000)))["x"]

@@ -3,7 +3,7 @@
 import pytest
 
 import cafm
-from cafm.bench import accuracy
+from cafm.cli.bench import accuracy
 from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, final_state
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from cafm import make
-from cafm.contracts.data import Cursor
+from cafm.core.contracts.data import Cursor
 from cafm.parallel.layout import Layout
 from cafm.parallel.world import World
 from cafm.training.player import Player

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 import cafm
 from cafm import UsageError
+from cafm.core.state_dicts import tensors_of
 from cafm.data.batches import Feed
-from cafm.errors import Interrupted
 from cafm.training.logs import read_metrics
 from cafm.training.updates import count_updates
-from cafm.weights.tensors import tensors_of
+from cafm.utils.errors import Interrupted
 from tests.helpers import SHORT, SHORT_CAFM, assert_identical, final_state, trainer_for
 from tests.training.test_run import CAFM, at_step
 

@@ -18,10 +18,10 @@ from cafm import UsageError
 from cafm.cli import main
 from cafm.config.config import Config
 from cafm.config.usage import differences
-from cafm.errors import Diverged, Interrupted
 from cafm.training import checkpoints
 from cafm.training.logs import read_metrics
 from cafm.training.trainer import Trainer
+from cafm.utils.errors import Diverged, Interrupted
 from tests.helpers import FIXTURES, SHORT, SHORT_CAFM, assert_identical, experiment_for, final_state
 
 CAFM = "gin/small/cafm.gin"

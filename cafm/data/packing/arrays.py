@@ -17,7 +17,7 @@ from cafm.data.images import Unreadable
 from cafm.data.packing.items import Collection, Item, spool
 from cafm.data.packing.survey import AS_VECTORS, scaling_of_array
 from cafm.data.ranges import Range, Scaling, to_bytes
-from cafm.errors import UsageError, require
+from cafm.utils.errors import UsageError, require
 
 IMAGE_KEYS = ("images", "x", "imgs", "data", "x_train", "train_images", "arr_0")
 LABEL_KEYS = ("labels", "y", "targets", "target", "label", "y_train", "train_labels", "arr_1")

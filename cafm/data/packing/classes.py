@@ -9,9 +9,9 @@ from pathlib import Path
 
 from cafm.data.samples import class_number
 from cafm.data.text import plain_text
-from cafm.errors import UsageError, require, suggest
-from cafm.files import read_text
-from cafm.imagenet import imagenet_synsets
+from cafm.utils.errors import UsageError, require, suggest
+from cafm.utils.files import read_text
+from cafm.utils.imagenet import imagenet_synsets
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", "?"})
 HEADINGS = frozenset({"name", "names", "class", "classes", "class_name", "label", "labels", "category"})

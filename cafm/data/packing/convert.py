@@ -18,7 +18,7 @@ from cafm.data.images import Unreadable
 from cafm.data.packing.items import Decode, Item, read_item
 from cafm.data.ranges import Scaling
 from cafm.data.workers import follow_parent
-from cafm.errors import UsageError
+from cafm.utils.errors import UsageError
 
 CHUNK = 16  # items that a worker gets at once
 MAY_HAVE_FRAMES = frozenset({"gif", "tif", "tiff", "webp", "png"})

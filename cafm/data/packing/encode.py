@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cafm.contracts.data import Codec
+from cafm.core.contracts.data import Codec
 from cafm.data.images import Unreadable
 from cafm.data.packing.convert import CHUNK, Converted, Packed
 from cafm.data.packing.items import Item

@@ -16,8 +16,8 @@ from cafm.data.images import EXTENSIONS, FORMATS
 from cafm.data.packing.items import Collection, Item
 from cafm.data.packing.tables import Row, only_table, read_table, report_unused_columns
 from cafm.data.records import TABLES
-from cafm.errors import require
-from cafm.imagenet import imagenet_synsets
+from cafm.utils.errors import require
+from cafm.utils.imagenet import imagenet_synsets
 
 LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"})
 # Pictures too, so they are listed as unreadable, not passed over.

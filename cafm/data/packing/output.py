@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from cafm.data.checksums import HEADER_BYTES, Checksum, stated_checksum
 from cafm.data.manifest import NAME, UNFINISHED, Manifest, Shard
 from cafm.data.streams import stream_files
-from cafm.errors import UsageError, require
-from cafm.files import flush_to_disk, write_text
+from cafm.utils.errors import UsageError, require
+from cafm.utils.files import flush_to_disk, write_text
 
 UNREADABLE, SKIPPED = "unreadable.txt", "skipped.txt"
 WORK_FILES = re.compile(rf"lock|scratch|{NAME}|\d+\.json|\..*")  # all that a pack keeps in UNFINISHED

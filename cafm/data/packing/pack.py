@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from cafm.contracts.data import Codec, Conditioner
+from cafm.core.contracts.data import Codec, Conditioner
 from cafm.data.buckets import bucket_sizes
 from cafm.data.checksums import Checksum, header_with
 from cafm.data.images import MAX_PIXELS, Unreadable
@@ -27,12 +27,12 @@ from cafm.data.packing.items import Collection, Item, Plan, with_content
 from cafm.data.packing.output import SKIPPED, UNREADABLE, Output, Receipt
 from cafm.data.packing.sources import Reading, open_source
 from cafm.data.packing.survey import scaling_of_files
-from cafm.data.remote import shown
 from cafm.data.samples import array_bytes
 from cafm.data.signatures import signature_of
 from cafm.data.tars import END, write_record
 from cafm.data.workers import available_cores
-from cafm.errors import UsageError, require
+from cafm.utils.errors import UsageError, require
+from cafm.utils.urls import shown
 
 SHARD_BYTES, SHARD_SAMPLES = 256 << 20, 10_000  # by default, a shard holds no more raw pixels or samples
 

@@ -15,12 +15,12 @@ from cafm.data.manifest import Shard
 from cafm.data.packing.items import Collection, Item
 from cafm.data.ranges import Scaling
 from cafm.data.records import PAYLOADS, Record, gathered_records, is_usable, usable
-from cafm.data.remote import shown
 from cafm.data.samples import captions_of, check_regular, payload_field, raw_label, read_array
 from cafm.data.streams import stream_files
 from cafm.data.tars import BLOCK, Member
-from cafm.errors import UsageError
-from cafm.imagenet import imagenet_synsets
+from cafm.utils.errors import UsageError
+from cafm.utils.imagenet import imagenet_synsets
+from cafm.utils.urls import shown
 
 
 def shard_collection(source: str, scratch: Path, own_range: bool) -> Collection:

@@ -15,7 +15,7 @@ from cafm.data.packing.shards import shard_collection
 from cafm.data.ranges import Range
 from cafm.data.records import TABLE_SUFFIXES
 from cafm.data.tars import SUFFIXES
-from cafm.errors import require
+from cafm.utils.errors import require
 
 log = logging.getLogger(__name__)
 

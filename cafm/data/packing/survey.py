@@ -13,7 +13,7 @@ from cafm.data.images import Unreadable
 from cafm.data.packing.convert import in_parallel
 from cafm.data.packing.items import Decode, Item, read_item
 from cafm.data.ranges import BYTES, FULL, Extent, Range, Scaling, kind_of
-from cafm.errors import UsageError
+from cafm.utils.errors import UsageError
 
 MAY_BE_DEEP = frozenset({"png", "tif", "tiff", "ppm", "pgm", ""})  # by extension, so that no JPEG is opened
 PNG_DEPTH = 24  # the byte of a PNG file that gives its bits per value

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from cafm.data.records import TABLE_SUFFIXES
 from cafm.data.samples import LABEL_NAMES, TEXT_NAMES
-from cafm.errors import UsageError, require
+from cafm.utils.errors import UsageError, require
 
 FILE_NAMES = ("file_name", "file", "image", "path", "image_path", "file_path", "image_file", "image_name")
 COLUMNS = (

@@ -1,0 +1,171 @@
+"""Reading shards against a stock WebDataset pipeline, starting on a large index, and packing's growth."""
+
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from io import BytesIO
+from itertools import islice
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import webdataset
+from PIL import Image
+
+from cafm.cli.bench.measure import machine, seconds
+from cafm.core.contracts.data import Cursor
+from cafm.core.registry import make
+from cafm.data import indexed
+from cafm.data.manifest import NAME, Manifest, Shard
+from cafm.data.samples import array_bytes
+from cafm.data.tars import END, write_record
+
+BATCH, CPU = 64, torch.device("cpu")
+# The peak comes from a small parent, because a child's own figure starts at that of the process that forked.
+TIMED = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True); "
+    "used = resource.getrusage(resource.RUSAGE_CHILDREN); print(used.ru_utime + used.ru_stime, used.ru_maxrss)"
+)
+
+log = logging.getLogger(__name__)
+
+
+def run(samples: int, rounds: int, index: int, pack: int) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+    photos = [{"jpg": photo(random, 256)} for _ in range(16)]
+    latents = [{"npy": array_bytes(random.standard_normal((2, 2, 4, 32, 32), np.float32))}]
+    with (
+        TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, CAFM_CACHE=scratch),
+        mock.patch.object(indexed, "MEMORY_BYTES", 0),  # every sample is decoded, as in a large data set
+    ):
+        folder = Path(scratch)
+        return {
+            **machine(CPU),
+            "jpeg": _reading(folder / "jpeg", photos, samples, rounds),
+            "latents": _reading(folder / "latents", latents, samples, rounds),
+            "index": _starting(folder / "index", index),
+            "pack": [_packing(folder / f"pack{n}", photo(random, 96), n) for n in (pack, 10 * pack)],
+        }
+
+
+def describe(result: dict[str, Any]) -> str:
+    lines = [f"{result['device']}, one process, torch {result['torch']}"]
+    for name, title in (("jpeg", "256 px JPEG"), ("latents", "latents")):
+        found = result[name]
+        lines.append(
+            f"{title}: {found['cafm']:,.0f} samples/s, stock WebDataset {found['stock']:,.0f}, "
+            f"speedup {found['speedup']:.2f}"
+        )
+    lines.append(
+        "{samples:,} samples: indexed once in {first_seconds:.1f} s; then the first batch takes "
+        "{start_seconds:.2f} s, or {resume_seconds:.2f} s on resuming".format(**result["index"])
+    )
+    for found in result["pack"]:
+        lines.append(
+            "packing {images:,} images: {cpu_seconds:.1f} s of CPU, peak {peak_mb:.0f} MB".format(**found)
+        )
+    return "\n".join(lines)
+
+
+def _reading(
+    folder: Path, payloads: Sequence[Mapping[str, bytes]], count: int, rounds: int
+) -> dict[str, float]:
+    """Shuffled and collated batches of tensors from both, on one core, from the page cache."""
+    log.info("Reading %s", folder.name)
+    steps, (field,) = -(-count // BATCH), payloads[0]
+    shard = write_shard(folder / "0.tar", payloads, steps * BATCH)
+    codec = {"component": "VAE", "arguments": {}} if field == "npy" else None
+    Manifest((3, 256, 256), list("0123456789"), codec=codec, shards=[Shard(shard.name)]).write(folder / NAME)
+    source = make("Shards", path=str(folder), workers=0)
+
+    def ours() -> Iterator[Any]:
+        with closing(source.batches(Cursor(0, BATCH))) as batches:
+            yield from islice(batches, steps)
+
+    def stock() -> Iterator[Any]:
+        pipeline = webdataset.WebDataset(str(shard), shardshuffle=False).shuffle(1000).decode("torchrgb8")
+        for batch in pipeline.to_tuple(field, "cls").batched(BATCH):
+            yield [torch.as_tensor(column) for column in batch]
+
+    readers: dict[str, Callable[[], Iterable[Any]]] = {"cafm": ours, "stock": stock}
+    times: dict[str, list[float]] = {name: [] for name in readers}
+    for _ in range(rounds + 1):
+        for name, reader in readers.items():
+            start = time.process_time()
+            read = sum(BATCH for _ in reader())
+            times[name].append((time.process_time() - start) / read)
+    rates = {name: 1 / median(values[1:]) for name, values in times.items()}
+    return {**rates, "speedup": rates["cafm"] / rates["stock"]}
+
+
+def _starting(folder: Path, count: int) -> dict[str, float]:
+    """The shards are hard links to one file, which saves disk space but none of the work."""
+    log.info("Indexing")
+    per_shard = min(count, 1000)
+    first = write_shard(folder / "0.tar", [{"npy": array_bytes(np.zeros((3, 4, 4), np.uint8))}], per_shard)
+    shards = -(-count // per_shard)
+    for number in range(1, shards):
+        (folder / f"{number}.tar").hardlink_to(first)
+
+    def first_batch(step: int) -> float:
+        def work() -> None:
+            with closing(
+                make("Shards", path=str(folder), workers=1).batches(Cursor(0, 256, step))
+            ) as batches:
+                next(batches)
+
+        return seconds(work, CPU)
+
+    times = {"first_seconds": first_batch(0), "start_seconds": first_batch(0)}
+    return {"samples": shards * per_shard, **times, "resume_seconds": first_batch(1_234_567)}
+
+
+def _packing(folder: Path, photo: bytes, count: int) -> dict[str, float]:
+    """The whole command, Python's start included."""
+    log.info("Packing %d images", count)
+    for number in range(count):
+        file = folder / "images" / f"class{number % 10}" / f"{number}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(photo)
+    command = [
+        "-m",
+        "cafm",
+        "pack",
+        str(folder / "images"),
+        str(folder / "shards"),
+        "--size=64",
+        "--workers=1",
+    ]
+    output = subprocess.check_output([sys.executable, "-c", TIMED, sys.executable, *command])
+    cpu_seconds, peak = map(float, output.split())
+    return {
+        "images": count,
+        "cpu_seconds": cpu_seconds,
+        "peak_mb": peak / (1e6 if sys.platform == "darwin" else 1e3),
+    }
+
+
+def write_shard(path: Path, payloads: Sequence[Mapping[str, bytes]], count: int) -> Path:
+    path.parent.mkdir()
+    with path.open("wb") as file:
+        for n in range(count):
+            write_record(file, f"{n:09}", {**payloads[n % len(payloads)], "cls": b"%d" % (n % 10)})
+        file.write(END)
+    return path
+
+
+def photo(random: np.random.Generator, side: int) -> bytes:
+    """Smooth noise, which as a JPEG has about a photograph's size."""
+    coarse = Image.fromarray(random.integers(0, 256, (side // 6, side // 6, 3), dtype=np.uint8))
+    file = BytesIO()
+    coarse.resize((side, side), Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
+    return file.getvalue()

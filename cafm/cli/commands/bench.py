@@ -1,0 +1,77 @@
+"""Measure speed and memory on this machine, against a baseline in the same run.
+
+Without a benchmark's name, runs the whole suite for this device.
+"""
+
+import argparse
+import json
+from importlib import import_module
+from pathlib import Path
+
+from cafm.cli.options.model import positive
+from cafm.utils.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Each benchmark is a module of cafm.cli.bench with `run(**its options)` and `describe(result)`."""
+    parser.add_argument("--out", type=Path, default=Path("bench.json"), help="for the whole suite's results")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    benchmarks = parser.add_subparsers(title="benchmarks", dest="benchmark")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        benchmark = benchmarks.add_parser(name, help=summary, description=summary)
+        benchmark.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON"
+        )
+        return benchmark
+
+    def add_on_model(name: str, summary: str, model: str) -> argparse.ArgumentParser:
+        benchmark = add(name, summary)
+        benchmark.add_argument(
+            "--model", default=model, help="MLP, SiT-B/2, JiT-H/16, ... (default: %(default)s)"
+        )
+        benchmark.add_argument("--batch", type=positive, default=2)
+        benchmark.add_argument("--set", dest="overrides", action="append", default=[], metavar="NAME=VALUE")
+        return benchmark
+
+    step = add_on_model(
+        "step", "a cycle of 16 D steps and one G step, against the paper's algorithm", "SiT-B/2"
+    )
+    step.add_argument(
+        "--precision", choices=["float32", "tf32", "bf16"], help="ours; the baseline keeps TF32"
+    )
+    step.add_argument("--rounds", type=positive, default=3, help="timed steps of each kind")
+    step.add_argument(
+        "--alone", action="store_true", help="without the baseline, for batches too large for it"
+    )
+
+    add_on_model("accuracy", "the gradients of each fast path, against float64", "SiT-B/2")
+
+    loop = add_on_model("loop", "the whole loop with data and logs, against the bare step", "JiT-B/16")
+    loop.add_argument("--steps", type=positive, default=10)
+
+    data = add("data", "reading shards against a stock WebDataset pipeline; starting, resuming and packing")
+    data.add_argument("--samples", type=positive, default=1024, help="read in each round")
+    data.add_argument("--rounds", type=positive, default=3)
+    data.add_argument("--index", type=positive, default=1_281_167, help="samples in the large index")
+    data.add_argument("--pack", type=positive, default=3000, help="images to pack, then ten times as many")
+
+    sample = add("sample", "the samplers, against the network calls of SiT's and JiT's published code")
+    sample.add_argument("--model", dest="models", nargs="+", default=["SiT-B/2", "JiT-B/16"], metavar="NAME")
+    sample.add_argument("--batch", type=positive, default=2)
+    sample.add_argument("--steps", type=positive, default=3, help="the ratio is the same for any number")
+    sample.add_argument("--guidance", type=float, default=1.0)
+    sample.add_argument("--rounds", type=positive, default=3)
+
+
+def run(options: argparse.Namespace) -> None:
+    import torch
+
+    benchmark = import_module(f"cafm.cli.bench.{options.benchmark or 'suite'}")
+    common = ["run", "benchmark", "json", *["out"] * bool(options.benchmark)]
+    try:
+        result = benchmark.run(**{name: value for name, value in vars(options).items() if name not in common})
+    except torch.OutOfMemoryError as error:
+        alone = ", or leave the baseline out with --alone" if not getattr(options, "alone", True) else ""
+        raise UsageError(f"The GPU is out of memory. Choose a smaller --batch{alone}.") from error
+    print(json.dumps(result, indent=2) if options.json else benchmark.describe(result))

@@ -1,0 +1,23 @@
+"""Rehearse a run or a study without training it.
+
+Builds everything, tries a batch, the starting weights and the reference where those are set, and prints the
+parameters, the number of updates, and the memory and disk needed.
+"""
+
+import argparse
+
+from cafm.cli.commands import add_gin_arguments
+from cafm.cli.options.model import positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_gin_arguments(parser)
+    parser.add_argument("--ranks", type=positive, default=1, help="how many devices to plan for (default: 1)")
+
+
+def run(options: argparse.Namespace) -> None:
+    from cafm.cli.dry_run import dry_run
+    from cafm.config.config import Config
+
+    for line in dry_run(Config.load(options.gin, options.set), options.ranks):
+        print(line, flush=True)

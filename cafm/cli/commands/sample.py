@@ -1,0 +1,106 @@
+"""Draw samples from a run, a public checkpoint, or a Z-Image folder or Hub name.
+
+Sample i depends only on the seed, i and its class or prompt, whatever the batch or the number of ranks.
+Repeating a command resumes it. For several GPUs: torchrun --nproc-per-node=8 -m cafm sample ...
+"""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cafm.cli.options.model import (
+    add_model_arguments,
+    chosen_device,
+    guided,
+    import_modules,
+    load_model,
+    positive,
+)
+from cafm.utils.errors import counted, require
+
+if TYPE_CHECKING:
+    from cafm.core.contracts.data import Condition
+    from cafm.models.model import Model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run's folder, a model file, a public checkpoint or a pipeline")
+    add("--out", required=True, type=Path, metavar="DIR")
+    add(
+        "--count",
+        type=positive,
+        metavar="N",
+        help="by default 64, or 8 for each of a few classes or prompts, or 1 for each line of --prompts",
+    )
+    add(
+        "--format",
+        choices=["grid", "png", "npz"],
+        help="grid.png alone, or with PNG files (the default), or with ADM's samples.npz",
+    )
+    add("--size", type=positive, nargs="+", metavar="N", help="for Z-Image: a side, or a width and a height")
+
+    add = parser.add_argument_group("what to draw").add_mutually_exclusive_group().add_argument
+    several: dict = {"nargs": "+", "action": "extend"}
+    add("--class", dest="classes", metavar="NAME", help="class names or numbers, which take turns", **several)
+    add("--prompt", metavar="TEXT", help="prompts, which take turns", **several)
+    add("--prompts", type=Path, metavar="FILE", help='one a line, or a .jsonl file with "prompt" in each')
+    add(
+        "--geneval", type=Path, metavar="FILE", help="GenEval's evaluation_metadata.jsonl, or an expanded one"
+    )
+    add("--dpg", type=Path, metavar="FOLDER", help="DPG-Bench's folder of prompts")
+
+    sampling = add_model_arguments(parser)
+    sampling.add_argument("--guidance", type=float, metavar="SCALE", help="1 is unguided")
+
+
+def run(options: argparse.Namespace) -> None:
+    from cafm.evaluation.sampling.job import write_samples
+    from cafm.evaluation.sampling.prompts import DPG, PER_PROMPT, GenEval, arrange, read_prompts
+    from cafm.parallel.world import joined
+
+    size = options.size or []
+    require(len(size) <= 2, "--size takes a side, or a width and a height.")
+    benchmark: GenEval | DPG | None = None
+    if options.geneval or options.dpg:
+        require(
+            not options.count and options.format in (None, "png"),
+            f"A benchmark has {PER_PROMPT} PNG files for each prompt. Leave --count and --format out.",
+        )
+        benchmark = (
+            DPG.read(options.dpg.expanduser()) if options.dpg else GenEval.read(options.geneval.expanduser())
+        )
+    listed = read_prompts(options.prompts.expanduser()) if options.prompts else []
+
+    import_modules(options)
+    with joined() as world:
+        model = load_model(options.model, options, chosen_device(options, world.device))
+        model = guided(model.with_size(size[-1], size[0]) if size else model, options.guidance)
+        require(not options.dpg or model.shape[-1] == model.shape[-2], "DPG-Bench needs square images.")
+        if benchmark:
+            listed = [prompt for prompt in benchmark.prompts for _ in range(PER_PROMPT)]
+        conditions = _conditions(model, options, listed)
+        folder = options.out.expanduser()
+        result = write_samples(model, folder, conditions, world, options.format, options.seed, options.batch)
+        if benchmark:
+            result = world.on_first(lambda: arrange(benchmark, result))
+        if world.first:
+            print(f"{counted(len(conditions), 'sample')}: {result}")
+
+
+def _conditions(model: "Model", options: argparse.Namespace, listed: list[str]) -> list["Condition"]:
+    from cafm.core.registry import find
+
+    asked, classes = listed or options.prompt or options.classes, model.conditioner.classes
+    if not asked:
+        count = options.count or (8 * classes if 3 < classes <= 20 else 64)
+        return model.sampling.conditions(model.conditioner, count, options.seed)
+    require(
+        not (options.prompt and classes and isinstance(model.conditioner, find("Labels").cls)),
+        "This model takes classes, not prompts. Use --class.",
+    )
+    if options.classes and hasattr(model.conditioner, "class_prompts"):
+        require(all(name.isdecimal() for name in asked), "This model takes text. Use --prompt.")
+        asked = [int(name) for name in asked]
+    model.conditioner.parse(asked)  # a misspelt class is reported even if its turn never comes
+    return [asked[i % len(asked)] for i in range(options.count or len(listed) or 8 * len(asked))]

@@ -1,0 +1,84 @@
+"""The command-line options that describe an evaluation."""
+
+import argparse
+import re
+from typing import TYPE_CHECKING, Any
+
+from cafm.cli.options.model import component, positive
+from cafm.utils.errors import require, suggest
+
+if TYPE_CHECKING:
+    from cafm.evaluation import Evaluation
+
+METRIC_OF_SCORE = {
+    "fid": "Frechet",
+    "fd_dinov2": "Frechet",
+    "fd": "Frechet",
+    "sfid": "SpatialFrechet",
+    "unit_fd": "UnitFrechet",
+    "is": "InceptionScore",
+    "kid": "KernelDistance",
+    "precision": "PrecisionRecall",
+    "recall": "PrecisionRecall",
+    "accuracy": "Accuracy",
+}
+EXTRACTOR_OF_DISTANCE = {"fid": "Inception", "fd_dinov2": "DINOv2"}
+
+
+def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--reference",
+        required=True,
+        metavar="REF",
+        help="real data: images, shards, digits, or an .npz with images or with mu and sigma",
+    )
+    parser.add_argument(
+        "--extractor",
+        metavar="NAME[=WEIGHTS]",
+        help="Inception (the default for images), DINOv2, Classifier or Identity; e.g. Inception=weights.pth",
+    )
+    parser.add_argument(
+        "--metrics",
+        nargs="+",
+        metavar="NAME",
+        help=f"of {', '.join(METRIC_OF_SCORE)}, or a metric component; by default all that apply",
+    )
+    parser.add_argument(
+        "--count", type=positive, metavar="N", help="samples that a model draws (default: 50000)"
+    )
+
+
+def evaluation_of(options: argparse.Namespace) -> "Evaluation":
+    from cafm.core.registry import components, make
+
+    names = [_spelt(name) if _spelt(name) in METRIC_OF_SCORE else name for name in options.metrics or ()]
+    known = [*METRIC_OF_SCORE, *components("metric")]
+    for name in names:
+        require(
+            re.split("[=(]", name)[0] in known,
+            f"There is no metric {name}.{suggest(name, known)} "
+            f"Give any of these, with spaces between: {' '.join(known)}",
+        )
+    distances = [name for name in names if name in EXTRACTOR_OF_DISTANCE]
+    wanted = options.extractor or next(map(EXTRACTOR_OF_DISTANCE.get, distances), None)
+    extractor = component("extractor", wanted) if wanted else None
+    for name in distances:
+        require(
+            getattr(extractor, "distance", None) == name,
+            f"{name} needs the extractor {EXTRACTOR_OF_DISTANCE[name]}, not {wanted}. Score once with each.",
+        )
+    metrics = [component("metric", text) for text in dict.fromkeys(METRIC_OF_SCORE.get(n, n) for n in names)]
+    given: dict[str, Any] = {"samples": options.count} if options.count else {}
+    return make(
+        "Evaluation",
+        reference=options.reference,
+        extractor=extractor,
+        metrics=metrics or None,
+        seed=options.seed,
+        batch=options.batch,
+        **given,
+    )
+
+
+def _spelt(name: str) -> str:
+    return name.lower().replace("-", "_")

@@ -1,0 +1,21 @@
+"""What each kind of component promises. Everywhere, t = 0 is data and t = 1 is noise.
+
+Components draw random numbers from torch's default generator, which the loop seeds for each micro-batch.
+"""
+
+from cafm.core.contracts import data, evaluation, flow, sampling, training
+
+KINDS: dict[str, type] = {
+    **flow.KINDS,
+    **training.KINDS,
+    **data.KINDS,
+    **sampling.KINDS,
+    **evaluation.KINDS,
+}
+
+# What the run passes to a constructor, and a gin file therefore does not.
+SUPPLIED: dict[str, tuple[str, ...]] = {
+    "network": ("shape", "classes", "output", "target_time"),
+    "formulation": ("build",),
+    "conditioner": ("classes", "class_names", "empty_classes"),
+}

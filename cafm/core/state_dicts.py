@@ -1,0 +1,75 @@
+"""Builds networks, and names, fills and compares the tensors of their state dicts."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cafm.utils.errors import UsageError, abridged
+from cafm.utils.precision import CPU
+from cafm.utils.randomness import seeded
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name as it is in every layout."""
+    return name.replace(".wrapped_stage", "")
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return {plain_name(name): tensor for name, tensor in module.state_dict().items()}
+
+
+def construct(cls: type, build: Callable[[], nn.Module]) -> nn.Module:
+    """Build on the meta device if the network can fill all of its tensors one by one later."""
+    if _initializes(cls):
+        with torch.device("meta"):
+            network = build()
+        if {name for name, _ in network.named_buffers()} <= network.state_dict().keys():
+            return network
+    return build()
+
+
+def _initializes(cls: Any) -> bool:
+    """Whether it has our `initialize(name, tensor)`, and not some other method of that name."""
+    parameters = list(inspect.signature(cls.initialize).parameters) if hasattr(cls, "initialize") else []
+    return parameters[1:] == ["name", "tensor"]
+
+
+def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Unlike `module.to(dtype)`, this leaves complex buffers complex."""
+    return module.double() if dtype == torch.float64 else module.float()
+
+
+def allocate(network: nn.Module, device: torch.device) -> None:
+    if any(parameter.is_meta for parameter in network.parameters()):
+        network.to_empty(device=device)
+    else:
+        network.to(device)
+
+
+def fresh_value(network: Any, name: str, like: Tensor, *position: int | str) -> Tensor | None:
+    """A tensor's initial value, the same on every rank; None if the constructor has set it already."""
+    if not _initializes(type(network)):
+        return None
+    value = torch.empty(like.shape, dtype=like.dtype)
+    with seeded(CPU, *position, name):
+        network.initialize(name, value)
+    return value
+
+
+def require_match(path: Path, given: Mapping[str, Tensor], expected: Mapping[str, Tensor], what: str) -> None:
+    reshaped = [
+        f"{name} is {tuple(given[name].shape)} instead of {tuple(tensor.shape)}"
+        for name, tensor in expected.items()
+        if name in given and given[name].shape != tensor.shape
+    ]
+    problems = {
+        "missing": [name for name in expected if name not in given],
+        "unexpected": [name for name in given if name not in expected],
+        "of another shape": reshaped,
+    }
+    if lines := [f"  {kind}: {abridged(names)}" for kind, names in problems.items() if names]:
+        raise UsageError("\n".join([f"The tensors in {path} do not fit {what}.", *lines]))

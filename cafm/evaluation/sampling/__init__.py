@@ -1,0 +1,1 @@
+"""Sampling jobs: many samples written to a folder, resumably."""

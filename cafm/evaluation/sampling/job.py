@@ -1,0 +1,166 @@
+"""Writes any number of samples to a folder: shared among ranks, in bounded memory, and resumable."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from cafm.core.contracts.data import Condition
+from cafm.evaluation.cache import digest
+from cafm.evaluation.identity import DECODER_WEIGHTS, has_digest, model_digest, parts_of, protocol_of
+from cafm.evaluation.sampling.record import GRID, NAME, Format, Record
+from cafm.evaluation.sampling.stores import ArchiveStore, ImageStore, Store
+from cafm.models.model import Model
+from cafm.parallel.lock import exclusive
+from cafm.parallel.share import Share, progress
+from cafm.parallel.world import World
+from cafm.utils.errors import require
+from cafm.utils.files import remove_partial_files, replacing, write_text
+from cafm.utils.pictures import grid, is_image
+
+PROMPTS = "prompts.jsonl"
+GRID_SAMPLES = 100  # shown of a larger job
+MAX_GRID_SAMPLES = 4096
+
+log = logging.getLogger(__name__)
+
+
+def write_samples(
+    model: Model,
+    folder: Path,
+    conditions: Sequence[Condition],
+    world: World,
+    format: Format | None = None,
+    seed: int = 0,
+    batch: int | None = None,
+) -> Path:
+    """Gives the path of the result. Repeating a call draws only the samples that the folder lacks."""
+    images, count = is_image(model.sample_shape), len(conditions)
+    format = format or ("png" if images else "npz")
+    require(images or format == "npz", "This model's samples are not images. Use --format npz.")
+    require(
+        format != "grid" or count <= MAX_GRID_SAMPLES,
+        f"A grid holds at most {MAX_GRID_SAMPLES:,} samples. Use --format png or --format npz.",
+    )
+    labels = model.conditioner.parse(conditions).get("label", None) if model.conditioner.classes else None
+    record = Record(
+        model=model_digest(model),
+        format=format,
+        count=count,
+        seed=seed,
+        protocol=protocol_of(model) | _chosen(model, conditions, seed),
+        conditions=digest(*conditions) if labels is None else digest(labels),
+        labels=None if labels is None else labels.tolist(),
+        class_names=list(getattr(model.conditioner, "class_names", ())),
+        parts=parts_of(model),
+    )
+    store = ImageStore(folder, record) if format == "png" else ArchiveStore(folder, record)
+    world.on_first(lambda: _require_ours(folder))
+    with exclusive(folder, world):
+        missing = world.on_first(lambda: _claim(folder, record, store, model))
+        if missing is not None:
+            world.together(lambda: _draw(model, conditions, missing, store, batch or model.batch, images))
+            world.on_first(lambda: _finish(folder, record, store, images, conditions))
+    return store.result
+
+
+def _chosen(model: Model, conditions: Sequence[Condition], seed: int) -> dict[str, str]:
+    """Scores of hand-picked classes must not pass for the protocol's."""
+    usual = model.sampling.conditions(model.conditioner, len(conditions), seed)
+    return {} if list(conditions) == usual else {"labels": f"chosen {digest(*conditions)[:12]}"}
+
+
+def _require_ours(folder: Path) -> None:
+    require(
+        Record.read(folder) or not any(folder.glob("[!.]*")),
+        f"{folder} is not empty, and holds no {NAME}. Choose another --out.",
+    )
+
+
+def _claim(folder: Path, record: Record, store: Store, model: Model) -> list[int] | None:
+    """The indices that are still to be drawn, or None if all is done."""
+    remove_partial_files(folder)
+    # A job that failed before its first sample leaves only its record, which must not bar a corrected one.
+    if (earlier := Record.read(folder)) and any(
+        p.name != NAME and p.is_file() for p in folder.rglob("[!.]*")
+    ):
+        changed = _differences(earlier, record, model)
+        require(
+            not changed, f"{folder} holds samples that differ in: {', '.join(changed)}. Choose another --out."
+        )
+        store.discard_damaged()
+        if earlier.finished and store.complete():
+            store.clear_up()
+            log.info("%s is already complete.", folder)
+            return None
+    missing = store.missing()
+    require(
+        not (missing and store.result.is_file()),
+        f"{store.result} is not from this job, which would replace it. Move it away, or choose another --out.",
+    )
+    record.write(folder)
+    if len(missing) < record.count:
+        log.info("Resuming: %d of %d samples are there.", record.count - len(missing), record.count)
+    return missing
+
+
+def _differences(earlier: Record, record: Record, model: Model) -> list[str]:
+    """What makes them different jobs. What an older version did not record cannot differ."""
+    old, new = (asdict(r) | r.protocol | r.parts for r in (earlier, record))
+    ignored = {"finished", "parts"}
+    ignored.add("decoder" if DECODER_WEIGHTS in old and DECODER_WEIGHTS in new else DECODER_WEIGHTS)
+    if not earlier.parts:
+        ignored |= record.parts.keys()
+    if earlier.model != record.model and has_digest(model, earlier.model):
+        ignored.add("model")
+    return [key for key in new if key not in ignored and old.get(key) != new[key]]
+
+
+def _draw(
+    model: Model, conditions: Sequence[Condition], missing: list[int], store: Store, batch: int, images: bool
+) -> None:
+    if not missing:
+        return
+    share = Share.of(len(missing), batch)
+    with progress("sampling", len(conditions), len(conditions) - len(missing)) as bar:
+        for span in filter(None, share.spans()):
+            indices = missing[span.start : span.stop]
+            x = model.sample_batch([conditions[i] for i in indices], indices, store.record.seed)
+            require(
+                x.isfinite().all(),
+                f"Samples {indices[0]} to {indices[-1]} are not all finite. "
+                "The weights have diverged, or the guidance is too strong.",
+            )
+            store.add(indices, (model.sampling.to_bytes(x) if images else x.float()).cpu())
+            bar.update(min(len(span) * share.ranks, len(conditions) - bar.n))
+
+
+def _finish(
+    folder: Path, record: Record, store: Store, images: bool, conditions: Sequence[Condition]
+) -> None:
+    lacking = store.missing()
+    require(not lacking, f"{folder} lacks {len(lacking)} samples. All ranks must write to one shared folder.")
+    # A grid or a list that is there is either this job's already, or the user's.
+    if images and not (folder / GRID).exists():
+        shown, columns = _layout(record)
+        with replacing(folder / GRID) as partial:
+            grid(store.read(shown), columns).save(partial)
+    prompted = record.labels is None and all(isinstance(condition, str) for condition in conditions)
+    if prompted and not (folder / PROMPTS).exists():
+        lines = (json.dumps({"index": i, "prompt": text}) for i, text in enumerate(conditions))
+        write_text(folder / PROMPTS, "".join(f"{line}\n" for line in lines))
+    store.finish()
+    replace(record, finished=True).write(folder)
+    store.clear_up()
+
+
+def _layout(record: Record) -> tuple[range, int | None]:
+    """Which samples the grid shows, and in how many columns: one for each class, where a few take turns."""
+    count = record.count if record.format == "grid" else min(record.count, GRID_SAMPLES)
+    labels = record.labels or []
+    classes = len(set(labels))
+    if 3 < classes <= 20 and labels[classes:] == labels[:-classes]:
+        return range(count), classes
+    stride = record.count // count if labels == sorted(labels) else 1
+    return range(0, count * stride, stride), None

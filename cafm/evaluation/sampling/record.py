@@ -1,0 +1,57 @@
+"""The file in which a folder of samples says how they were drawn."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_type_hints
+
+from cafm.core.type_checks import conform, describe
+from cafm.utils.errors import UsageError, require
+from cafm.utils.files import write_text
+
+VERSION = 2
+NAME, GRID, IMAGES, ARCHIVE = "sampling.json", "grid.png", "images", "samples.npz"
+
+Format = Literal["grid", "png", "npz"]
+
+
+@dataclass(frozen=True)
+class Record:
+    model: str  # a digest of the weights and of how they are used
+    format: Format
+    count: int
+    seed: int
+    protocol: dict[str, Any]
+    conditions: str  # a digest
+    labels: list[int] | None  # each sample's class
+    finished: bool = False
+    class_names: list[str] = field(default_factory=list)
+    parts: dict[str, str] = field(default_factory=dict)  # digests of the model's other parts; since version 2
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / NAME, json.dumps({"version": VERSION, **asdict(self)}) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record | None":
+        if not (path := folder / NAME).is_file():
+            return None
+        try:
+            stored = json.loads(path.read_bytes())
+            version = conform(stored.pop("version"), int)
+            require(version <= VERSION, f"{path} has version {version}, not {VERSION}. Update cafm.")
+            record = cls(**stored)
+            record._check_types()
+            return record
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise UsageError(f"{path} is damaged ({error}). Sample again into another folder.") from error
+
+    def _check_types(self) -> None:
+        for name, annotation in get_type_hints(Record).items():
+            try:
+                conform(getattr(self, name), annotation)
+            except TypeError:
+                raise TypeError(f"{name} is not {describe(annotation)}") from None
+        if not isinstance(self.protocol["guidance"], int | float) or not isinstance(self.parts, dict):
+            raise TypeError("its protocol is incomplete")
+        if self.labels is not None and len(self.labels) != self.count:
+            raise ValueError("it has not one label for each sample")

@@ -1,0 +1,1 @@
+"""A trained model: how it is sampled, saved, loaded and exported."""

@@ -1,0 +1,174 @@
+"""A trained generator with everything needed to sample from it."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from cafm.core.contracts.data import Codec, Condition, Conditioner
+from cafm.core.generator import Generator
+from cafm.core.registry import make, written
+from cafm.models.guidance import GuidedField
+from cafm.models.noise import Noise
+from cafm.models.sampling import Sampling
+from cafm.utils.errors import UsageError, require
+from cafm.utils.precision import arithmetic
+from cafm.utils.threads import forward_work, threads_for
+
+Conditions = Condition | Sequence[Condition] | Tensor | TensorDict
+
+
+@dataclass
+class Model:
+    """What `cafm.load` returns."""
+
+    generator: Generator
+    shape: tuple[int, ...]  # of one sample in the flow's space
+    codec: Codec
+    conditioner: Conditioner
+    sampling: Sampling = field(default_factory=lambda: make("Sampling"))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.generator.parameters()).device
+
+    @property
+    def batch(self) -> int:
+        """How many samples are drawn at once unless the caller says: more of small ones."""
+        return min(max(2**18 // math.prod(self.shape), 16), 1024)
+
+    @property
+    def any_size(self) -> bool:
+        return getattr(self.generator.network, "any_size", False)
+
+    @property
+    def decoder(self) -> Codec:
+        return self.sampling.decoding(self.codec)
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        """Of one decoded sample."""
+        with torch.no_grad():
+            return tuple(self.decoder.decode(torch.zeros(1, *self.shape, device=self.device)).shape[1:])
+
+    def to(self, device: torch.device | str) -> "Model":
+        self.generator.to(device)
+        return self
+
+    def with_sampling(self, **changes: Any) -> "Model":
+        """The same weights under other choices, for example `with_sampling(guidance=1.3)`."""
+        return replace(self, sampling=self.sampling.replace(**changes))
+
+    def with_size(self, height: int, width: int) -> "Model":
+        """The same weights for images of another size in pixels, if the network allows that."""
+        require(self.any_size, "This model draws samples of one size only.")
+        require(min(height, width) > 0, f"The sides must be positive, not {width}×{height}.")
+        shape = tuple(self.codec.shape((self.sample_shape[0], height, width)))
+        patch = getattr(self.generator.network, "patch", None)
+        multiple = height // shape[-2] * patch if isinstance(patch, int) else 1
+        require(
+            height % multiple == width % multiple == 0,
+            f"This model needs sides that are multiples of {multiple}, not {width}×{height}.",
+        )
+        return replace(self, shape=shape)
+
+    def protocol(self) -> dict[str, Any]:
+        """Every choice that shapes the samples here, as JSON values, to be stored beside them."""
+        sampling = self.sampling
+        return {
+            "protocol": sampling.protocol,
+            "sampler": written(sampling.sampler),
+            "guidance": sampling.guidance,
+            "interval": [float(end) for end in sampling.interval],
+            "channels": sampling.channels,
+            "noise_scale": float(sampling.noise_scale_for(self.shape)),
+            "labels": sampling.labels,
+            "decoder": getattr(self.decoder, "model", None),
+            "rounding": sampling.rounding,
+            "precision": sampling.gpu_precision if self.device.type == "cuda" else "float32",
+            **({"shape": list(self.shape)} if self.any_size else {}),
+        }
+
+    def velocity(self, x: Tensor, t: Tensor | float, condition: Conditions = None) -> Tensor:
+        """Unguided dx/dt at x (B, ...). `t` and `condition` are one value for all samples, or one each."""
+        dtype = next(self.generator.parameters()).dtype
+        require(
+            isinstance(x, Tensor) and (x.dtype == dtype or torch.is_autocast_enabled(x.device.type)),
+            f"x must be a tensor of the weights' type. Give torch.as_tensor(x, dtype={dtype}).",
+        )
+        times = torch.as_tensor(t, dtype=x.dtype)
+        # Reading times on a GPU would wait for it. The margin is for a solver's rounding.
+        require(
+            not times.is_cpu or ((times - 0.5).abs() < 0.501).all(),
+            "t must lie between 0 (data) and 1 (noise).",
+        )
+        return self.generator(x, times.to(x.device).expand(len(x)), self.condition(condition).expand(len(x)))
+
+    def sample(self, condition: Conditions = None, seed: int = 0, batch: int | None = None) -> Tensor:
+        """One decoded sample for each condition. Sample i depends only on the seed, i and its condition."""
+        conditions = condition if isinstance(condition, TensorDict) else _listed(condition)
+        require(len(conditions), "There is nothing to sample: give at least one condition.")
+        indices, batch = range(len(conditions)), batch or self.batch
+        spans = [slice(start, start + batch) for start in indices[::batch]]
+        return torch.cat([self.sample_batch(conditions[span], indices[span], seed) for span in spans])
+
+    @torch.no_grad()
+    def sample_batch(self, conditions: Conditions, indices: Sequence[int], seed: int) -> Tensor:
+        """The decoded samples with the given indices, all at once."""
+        if self.sampling.guidance == 1:
+            condition, empty = self.condition(conditions), None
+        elif isinstance(conditions, TensorDict):
+            condition, empty = self.condition(conditions), self.condition(None).expand(len(conditions))
+        else:  # prompts are then padded alike, so every rank of a sharded model makes the same calls
+            both = self.condition([*_listed(conditions), None])
+            condition, empty = both[:-1], both[-1:].expand(len(both) - 1)
+        velocities = GuidedField(self.generator, self.sampling, condition, empty)
+        draw = Noise(seed, indices, self.shape, like=next(self.generator.parameters()))
+        with (
+            _evaluating(self.generator),
+            arithmetic(self.device, self.sampling.gpu_precision),
+            threads_for(forward_work(self.generator, self.shape, len(indices))),
+        ):
+            x = self.sampling.sampler(velocities, self.sampling.noise_scale_for(self.shape) * draw(), draw)
+        return self.decoder.decode(x)
+
+    def condition(self, conditions: Conditions) -> TensorDict:
+        """The networks' form of class numbers, class names or prompts."""
+        if isinstance(conditions, TensorDict):
+            return conditions.to(self.device)
+        values = _listed(conditions)
+        drop = torch.tensor([value is None for value in values], device=self.device)
+        return self.conditioner(self.conditioner.parse(values), drop)
+
+
+def _listed(conditions: Any) -> list[Condition]:
+    given = _plain(conditions)
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    values = list(map(_plain, given)) if several else [given]
+    for value in values:
+        if not isinstance(value, Condition):
+            raise UsageError(
+                f"A condition is a class as an int, a name, a prompt or None, not {value!r:.40}."
+            )
+    return values
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    """Dropout would make a sample depend on its batch."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():  # `train()` would also thaw the parts that were frozen
+            part.training = training

@@ -1,0 +1,46 @@
+"""`cafm.train`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cafm.config.config import Config
+from cafm.parallel.world import joined
+from cafm.studies.plan import is_study
+from cafm.studies.study import train_study
+from cafm.training.run import train_run
+from cafm.utils.errors import require
+
+Files = str | Path | Sequence[str | Path]
+
+
+def train(
+    gin: Files,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    out: str | Path | None = None,
+    accept: str | Sequence[str] = (),
+) -> Path:
+    """Run or resume what gin files describe, a single run or a study, and return its folder.
+
+    `overrides` are "NAME=VALUE" texts as for `--set`, or a dictionary of names and values.
+    `accept` names inputs, such as "DATA", with which to resume although their content has changed.
+    """
+    files = [gin] if isinstance(gin, str | Path) else list(gin)
+    require(
+        not isinstance(overrides, str),
+        "overrides must be a list or a dictionary. Give the folder as out=.",
+    )
+    if isinstance(overrides, Mapping):
+        overrides = [f"{name}={value}" for name, value in overrides.items()]
+    config = Config.load(files, overrides)
+    folder = Path(out).expanduser() if out else Path("runs", "+".join(map(_run_name, files)))
+    with joined() as world:
+        start = train_study if is_study(config) else train_run
+        start(config, folder, world, accept=[accept] if isinstance(accept, str) else accept)
+    return folder
+
+
+def _run_name(file: str | Path) -> str:
+    """gin/small/fm.gin gives small-fm, since gin/toy/fm.gin needs a folder of its own."""
+    parts = Path(file).with_suffix("").parts
+    return "-".join(parts[1:]) if parts[:1] == ("gin",) and len(parts) > 1 else Path(file).stem

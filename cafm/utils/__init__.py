@@ -1,0 +1,1 @@
+"""Helpers that know nothing of flow models: errors, files, seeds, precision and pictures."""
