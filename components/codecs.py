@@ -1,10 +1,11 @@
 """The spaces in which a flow can live."""
 
 import hashlib
+import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 import cafm
 from cafm.models.integrity import checksum
 from cafm.utils.errors import UsageError, import_extra, require
-from cafm.utils.files import require_not_url
+from cafm.utils.files import require_not_url, stamp
 
 SD_VAES = ("stabilityai/sd-vae-ft-mse", "stabilityai/sd-vae-ft-ema")
 SD_SCALE = 0.18215  # also diffusers' default, where a config.json gives none
@@ -29,6 +30,8 @@ class Pixels:
     """Images mapped to [−1, 1], and mirrored half of the time if `flip` is set. Floats keep their values."""
 
     flip: bool = False
+
+    incidental = ("flip",)
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
         return sample_shape
@@ -54,6 +57,8 @@ class VAE:
 
     inherited = ("model", "subfolder", "scale", "shift")
     inferred = ("scale", "shift")
+    locations = ("model", "subfolder")
+    incidental = ("flip",)
 
     def __init__(
         self,
@@ -66,6 +71,8 @@ class VAE:
         require_not_url(model)
         require(scale is None or np.all(np.greater(scale, 0)), f"VAE.scale must be positive, not {scale}.")
         self.model, self.subfolder, self.flip = model, subfolder, flip
+        self.weights_name = model
+        self._decoders: dict[str, VAE] = {}
         self._given = {
             name: value for name, value in (("scale", scale), ("shift", shift)) if value is not None
         }
@@ -87,16 +94,19 @@ class VAE:
         if signature["model"] == self._identity:
             self._given = {name: signature[name] for name in self.inferred} | self._given
 
-    def for_decoder(self) -> dict[str, Any]:
-        """The scale and shift to give another VAE that decodes for this one: None, where it should use its own."""
-        try:
-            own = self._own
-        except UsageError:  # this VAE's folder may be gone, and the decoder be its copy
-            own = {}
-        return {
-            name: None if (given := self._given.get(name)) == own.get(name) else given
-            for name in self.inferred
-        }
+    def with_decoder(self, model: str) -> "VAE":
+        """Another VAE to decode with. It uses its own scale and shift, unless this one's were changed."""
+        if model not in self._decoders:
+            try:
+                own = self._own
+            except UsageError:  # this VAE's folder may be gone, and the decoder be its copy
+                own = {}
+            changed = {name: value for name, value in self._given.items() if value != own.get(name)}
+            files = stamp(sorted(Path(model).expanduser().glob("*.*")))
+            self._decoders[model] = _shared_vae(
+                json.dumps({"model": model, "flip": self.flip, **changed}), files
+            )
+        return self._decoders[model]
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
         channels, stride = self._geometry
@@ -236,6 +246,12 @@ class VAE:
                 f"The VAE {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\nGive a name "
                 "on the Hugging Face Hub, or a folder with config.json and weights as safetensors."
             ) from error
+
+
+@lru_cache(1)
+def _shared_vae(arguments: str, files: str) -> VAE:
+    """The models of a sweep share one decoder, for as long as the stamp of its `files` stays the same."""
+    return cafm.make("VAE", **json.loads(arguments))
 
 
 def _to_floats(x: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from cafm.utils.errors import UsageError, abridged, require, suggest
 class Labels:
     """Class numbers, as condition["label"]. The number `classes` stands for "no class"."""
 
+    takes_prompts = False
+
     def __init__(
         self, classes: int = 0, class_names: Sequence[str] = (), empty_classes: Sequence[int] = ()
     ) -> None:

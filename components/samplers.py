@@ -11,6 +11,7 @@ from torch import Tensor
 
 import cafm
 from cafm.core.contracts.flow import Interpolant
+from cafm.core.contracts.options import InterpolantOptions
 from cafm.core.contracts.sampling import VelocityField
 from cafm.utils.errors import require
 
@@ -27,7 +28,7 @@ class _Stepper:
 
     def times(self, interpolant: Interpolant, steps: int, end: float = 0.0) -> list[float]:
         """steps + 1 times from 1 down to `end`, or to where the interpolant stops."""
-        end = max(end, getattr(interpolant, "stop", 0.0))
+        end = max(end, InterpolantOptions(interpolant).stop)
         even = (1 - i / steps for i in range(steps + 1))
         return [end + (1 - end) * self.shift * u / (1 + (self.shift - 1) * u) for u in even]
 

@@ -46,6 +46,7 @@ class Shards:
     """
 
     adjustable = ("workers", "max_corrupt")
+    locations = ("path",)
 
     def __init__(
         self,

@@ -32,6 +32,8 @@ class _Text:
     """Subclasses give `encode(prompts, device)`: for each prompt, its features (tokens, width)."""
 
     adjustable = ("rounding",)
+    incidental = ("rounding", "previews")
+    takes_prompts = True
 
     def __init__(
         self,
@@ -114,6 +116,7 @@ class Prompts(_Text):
     """
 
     inherited = ("model", "subfolders", "width", "length")
+    locations = ("model", "subfolders")
 
     def __init__(
         self,
@@ -127,6 +130,7 @@ class Prompts(_Text):
     ) -> None:
         super().__init__(width, length, rounding, previews, class_prompts)
         self.model, self.subfolders = model, subfolders
+        self.weights_name = model
         self._network: Any = None
         self._device: torch.device | None = None
         self._kept: dict[str, Tensor] = {}  # the few prompts that a run on stored features needs

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from cafm.checks import flow, pipeline, training
+from cafm.checks import flow, options, pipeline, training
 from cafm.checks.expect import Breach
 from cafm.core.contracts import SUPPLIED
 from cafm.core.registry import Component, components, find
@@ -12,7 +12,12 @@ from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
 from cafm.utils.randomness import seeded
 
-CHECKS: dict[str, Callable[..., None]] = {**flow.CHECKS, **training.CHECKS, **pipeline.CHECKS}
+CHECKS: dict[str, Callable[..., None]] = {
+    **flow.CHECKS,
+    **training.CHECKS,
+    **pipeline.CHECKS,
+    **options.CHECKS,
+}
 
 
 def check(component: Any, /, **arguments: Any) -> None:
@@ -29,7 +34,9 @@ def check(component: Any, /, **arguments: Any) -> None:
             if registered.kind in SUPPLIED:  # the check stands in for the run
                 CHECKS[registered.kind](component if is_instance else registered, **arguments)
             else:
-                CHECKS[registered.kind](component if is_instance else registered.build(**arguments))
+                instance = component if is_instance else registered.build(**arguments)
+                CHECKS[registered.kind](instance)
+                options.check_options(instance, registered.kind)
     except UsageError:
         raise
     except Exception as error:

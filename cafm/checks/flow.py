@@ -8,6 +8,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.checks.expect import distance, expect, expect_derivative, expect_repeatable, expect_tensor
+from cafm.checks.options import check_options
+from cafm.core.contracts.options import NetworkOptions
 from cafm.core.network import StagedNetwork
 from cafm.core.registry import Component, make
 from cafm.derivatives import forward_mode, reverse_mode
@@ -61,12 +63,18 @@ def check_network(network: Any, **arguments: Any) -> None:
 
 def _check_instance(network: nn.Module, known: dict[str, Any]) -> None:
     expect(isinstance(network, nn.Module), "it must be a torch.nn.Module.")
+    check_options(network, "network")
+    table = NetworkOptions(network).label_table
+    expect(
+        table is None or table in network.state_dict(),
+        f"its `label_table`, {table}, is not in its state dict.",
+    )
     network = perturbed(copy.deepcopy(network).to(CPU, torch.float64).requires_grad_())
     x = torch.randn(BATCH, *known["shape"], dtype=torch.float64)
     t = torch.linspace(0.2, 0.8, BATCH, dtype=torch.float64)
     condition = known.get("condition")
-    if condition is None and hasattr(network, "example_condition"):
-        condition = network.example_condition(BATCH)  # type: ignore[operator]
+    if condition is None and (example_condition := NetworkOptions(network).example_condition):
+        condition = example_condition(BATCH)  # type: ignore[operator]
     if condition is None:
         condition = TensorDict(label=torch.arange(BATCH) % (known.get("classes", 0) + 1), batch_size=[BATCH])
     output = network(x, t, condition, *[t / 2] * known.get("target_time", False))

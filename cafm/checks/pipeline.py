@@ -9,11 +9,15 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from cafm.checks.expect import distance, expect, expect_repeatable, expect_tensor
+from cafm.checks.options import check_options
 from cafm.core.contracts.data import Cursor
 from cafm.core.contracts.evaluation import Features
+from cafm.core.contracts.options import CodecOptions, ConditionerOptions, ExtractorOptions
 from cafm.core.registry import Component
 from cafm.evaluation.frechet import moments_of
 from cafm.evaluation.stored import open_samples
+from cafm.utils.precision import CPU
+from cafm.utils.randomness import seeded
 
 BATCH = 4
 
@@ -57,6 +61,16 @@ def check_codec(codec: Any) -> None:
     expect(encoded.dtype == torch.float32, f"encode() must give float32, not {encoded.dtype}.")
     expect_repeatable(lambda: codec.encode(compressed), "its encodings")
     expect_tensor(codec.decode(encoded), images.shape, "the result of decode()")
+    options = CodecOptions(codec)
+    if shortcut := options.compress_and_encode:
+        with seeded(CPU, "codec"):
+            direct = shortcut(images)
+        with seeded(CPU, "codec"):
+            expect(
+                distance(direct, codec.encode(compressed)) < 1e-4,
+                "compress_and_encode() must equal its two steps.",
+            )
+    json.dumps(options.signature and options.signature())
 
 
 def check_conditioner(conditioner: Any, **arguments: Any) -> None:
@@ -67,6 +81,7 @@ def check_conditioner(conditioner: Any, **arguments: Any) -> None:
         isinstance(getattr(conditioner, "classes", None), int),
         "it needs a whole number `classes`, perhaps 0.",
     )
+    check_options(conditioner, "conditioner")
     examples = conditioner.examples(BATCH)
     expect(len(examples) == BATCH, f"examples({BATCH}) must give {BATCH} conditions.")
     for drop in (False, True):
@@ -81,12 +96,20 @@ def check_conditioner(conditioner: Any, **arguments: Any) -> None:
             distance(value, value[:1].expand_as(value)) < 1e-4,
             "dropped samples must all get one empty condition.",
         )
+    options = ConditionerOptions(conditioner)
+    alike = [options.placeholder and options.placeholder(BATCH), options.padded and options.padded(condition)]
+    for name, other in zip(("placeholder", "padded"), alike, strict=True):
+        expect(
+            other is None or (len(other) == BATCH and set(other.keys()) == set(condition.keys())),
+            f"{name}() must give a condition with the usual fields.",
+        )
+    json.dumps(options.signature and options.signature())
 
 
 def check_extractor(extractor: Any) -> None:
     images = _images()
-    if hasattr(extractor, "fit"):
-        extractor.fit(open_samples("digits-test", None, None, 1000))
+    if fit := ExtractorOptions(extractor).fit:
+        fit(open_samples("digits-test", None, None, 1000))
         images = images[:, :1, :14, :14]
     with torch.no_grad():
         vectors, alone = extractor(images)["vectors"], extractor(images[:1])["vectors"]

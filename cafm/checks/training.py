@@ -10,6 +10,7 @@ from torch import nn
 
 from cafm.checks.expect import distance, expect, expect_tensor
 from cafm.checks.flow import perturbed
+from cafm.core.contracts.options import ObjectiveOptions, ScheduleOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR, Batch, Contest, Losses, value_at
 from cafm.core.generator import Generator
 from cafm.core.registry import Component, make
@@ -52,7 +53,7 @@ def check_objective(objective: Any) -> None:
     for player, model in models.items():
         for other in models.values():
             other.requires_grad_(other is model)
-        losses = objective(player, models, _batch(getattr(objective, "discrete", False)), 0)
+        losses = objective(player, models, _batch(ObjectiveOptions(objective).discrete), 0)
         expect(isinstance(losses, Losses) and losses.terms, "it must return Losses with at least one term.")
         for name, term in losses.terms.items():
             expect_tensor(term, (), f"the {player}'s term {name}")
@@ -131,8 +132,9 @@ def check_schedule(schedule: Any) -> None:
     players = [schedule(step) for step in STEPS]
     expect(all(isinstance(player, str) for player in players), 'it must return a name such as "generator".')
     _expect_pure(schedule, players)
-    if hasattr(schedule, "updates"):
-        claimed, counted = +Counter(schedule.updates(1000)), Counter(map(schedule, range(1000)))
+    if updates := ScheduleOptions(schedule).updates:
+        claimed: Counter[str] = +Counter(updates(1000))
+        counted = Counter(map(schedule, range(1000)))
         expect(
             claimed == counted, f"updates(1000) gives {dict(claimed)}, but its steps give {dict(counted)}."
         )

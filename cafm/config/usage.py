@@ -21,6 +21,7 @@ from cafm.config.syntax import (
     read_bindings,
     unsigned,
 )
+from cafm.core.contracts.options import ComponentOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.registry import components
 from cafm.utils.errors import suggest
@@ -149,7 +150,7 @@ def _comparable(value: Any) -> str:
 
 def _adjustable(key: Key) -> bool:
     component = components().get(key.name)
-    return component is not None and key.parameter in getattr(component.cls, "adjustable", ())
+    return component is not None and key.parameter in ComponentOptions(component.cls).adjustable
 
 
 def _prefixes(scope: str) -> list[str]:

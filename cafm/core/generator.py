@@ -7,10 +7,11 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.core.contracts.flow import Interpolant, Prediction
+from cafm.core.contracts.options import NetworkOptions
 from cafm.utils.errors import UsageError, require
 
 # A predicted sample is divided by σ to give a velocity, and predicted noise by α. Both can reach 0.
-FLOOR = 0.05  # JiT's lower bound on that divisor
+FLOOR = 0.05  # the usual lower bound on that divisor
 SINGULAR = 1e-6  # a divisor below this counts as 0
 MARGIN = 0.005  # how far inside the path the velocity is then taken
 
@@ -37,19 +38,19 @@ class Generator(nn.Module):
     """u = G(x_t, t, condition), an estimate of dx/dt.
 
     A perfect prediction of any kind gives the true velocity, unless a network that predicts the data
-    declares a `floor`. As in JiT, it is then divided by at least that, and slows down where σ is smaller.
+    declares a `floor`. It is then divided by at least that, and slows down where σ is smaller.
     """
 
     def __init__(self, network: nn.Module, interpolant: Interpolant) -> None:
         super().__init__()
         self.network = network
         self.interpolant = interpolant
-        self.prediction = getattr(network, "prediction", "velocity")
+        self.prediction = NetworkOptions(network).prediction
         require(
             self.prediction in get_args(Prediction),
             f"{type(network).__name__}.prediction must be one of {get_args(Prediction)}.",
         )
-        self.floor = getattr(network, "floor", 0.0) if self.prediction == "data" else 0.0
+        self.floor = NetworkOptions(network).floor if self.prediction == "data" else 0.0
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, *target: Tensor) -> Tensor:
         # A jump to a target time has no true velocity: the network learns whatever this conversion needs.

@@ -1,8 +1,8 @@
 """What a network may offer beyond `forward`. Each part is optional; a plain `nn.Module` works without."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, ClassVar
+from typing import Any
 
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -30,10 +30,6 @@ def partially(stage: Stage, carry: Carry, active: Sequence[bool]) -> tuple[Calla
 class StagedNetwork(nn.Module):
     """A network given as a list of stages, which can be compiled, checkpointed and sharded one by one."""
 
-    readout: ClassVar[tuple[str, ...]] = ()  # prefixes of G's tensors that D never starts from
-    label_table: ClassVar[str | None] = None  # the tensor with a row for each class and a last for "no class"
-    any_size: ClassVar[bool] = False  # whether one set of weights serves images of every height and width
-
     def stages(self) -> Sequence[Stage]:
         """First (x, t, condition[, target]) → carry, then carry → new leading entries, last carry → output.
 
@@ -57,11 +53,6 @@ class StagedNetwork(nn.Module):
         for stage in middle:
             carry = advance(carry, stage(*carry))
         return last(*carry)
-
-    @classmethod
-    def recognize(cls, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        """For a state dict of this network: the constructor arguments that its shapes reveal."""
-        return None
 
 
 def initialize_all(network: nn.Module) -> None:

@@ -157,6 +157,12 @@ def spec_of(instance: Any) -> Spec:
     return instance._spec
 
 
+def spec_for(name: str, /, **arguments: Any) -> dict[str, Any]:
+    """Describe a component as `Spec.to_json` would, without building it."""
+    component = find(name)
+    return Spec(component.kind, name, component.cls.__module__, arguments).to_json()
+
+
 def written(component: Any) -> str:
     """A component with all its arguments, as in `Heun(steps=50, shift=1)`."""
     if not hasattr(component, "_spec"):

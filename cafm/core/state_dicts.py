@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cafm.core.contracts.options import NetworkOptions
 from cafm.utils.errors import UsageError, abridged
 from cafm.utils.precision import CPU
 from cafm.utils.randomness import seeded
@@ -34,8 +35,8 @@ def construct(cls: type, build: Callable[[], nn.Module]) -> nn.Module:
 
 def _initializes(cls: Any) -> bool:
     """Whether it has our `initialize(name, tensor)`, and not some other method of that name."""
-    parameters = list(inspect.signature(cls.initialize).parameters) if hasattr(cls, "initialize") else []
-    return parameters[1:] == ["name", "tensor"]
+    initialize = NetworkOptions(cls).initialize
+    return callable(initialize) and list(inspect.signature(initialize).parameters)[1:] == ["name", "tensor"]
 
 
 def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:

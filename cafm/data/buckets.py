@@ -13,7 +13,7 @@ from cafm.utils.randomness import derive_seed
 Size = tuple[int, int]  # height and width in pixels
 
 RATIOS = (4 / 3, 3 / 2, 16 / 9, 2)  # and their inverses, and the square
-MULTIPLE = 16  # of every side: Z-Image's VAE stride times its patch
+MULTIPLE = 16  # of every side: a usual VAE's stride, 8, times a usual patch, 2
 
 log = logging.getLogger(__name__)
 

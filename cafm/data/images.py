@@ -107,7 +107,7 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 
 def center_crop(image: Image.Image, size: int) -> Image.Image:
-    """The crop of ADM (Dhariwal and Nichol, 2021), on which SiT and JiT were trained."""
+    """The crop of ADM (Dhariwal and Nichol, 2021), on which public ImageNet models were trained."""
     if image.size == (size, size):
         return image
     while min(image.size) >= 2 * size:

@@ -3,13 +3,15 @@
 from typing import Any
 
 from cafm.core.contracts.data import Codec, Conditioner, DataInfo
+from cafm.core.contracts.options import EncoderOptions
 from cafm.core.registry import spec_of
 from cafm.utils.errors import require
 
 
 def signature_of(component: Codec | Conditioner) -> dict[str, Any]:
     spec = spec_of(component).to_json()
-    arguments = component.signature() if hasattr(component, "signature") else spec["arguments"]
+    signature = EncoderOptions(component).signature
+    arguments = signature() if signature else spec["arguments"]
     return {"component": spec["component"], "arguments": arguments}
 
 
@@ -25,7 +27,7 @@ def check_codec(info: DataInfo, codec: Codec) -> None:
 
 def check_conditioner(info: DataInfo, conditioner: Conditioner) -> None:
     """One without a signature ignores stored features."""
-    if info.conditioner and hasattr(conditioner, "signature"):
+    if info.conditioner and EncoderOptions(conditioner).signature:
         ours = signature_of(conditioner)
         require(
             ours == info.conditioner,

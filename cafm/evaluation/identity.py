@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from cafm.core.contracts.options import CodecOptions, EncoderOptions
 from cafm.core.registry import spec_of, written
 from cafm.evaluation.cache import digest
 from cafm.models.model import Model
@@ -18,14 +19,14 @@ DECODER_WEIGHTS = "decoder weights"
 
 def protocol_of(model: Model) -> dict[str, Any]:
     """The model's protocol, with a digest of its decoder's weights, which outranks the decoder's name."""
-    weights = getattr(model.decoder, "digest", None)
+    weights = CodecOptions(model.decoder).digest
     return model.protocol() | ({DECODER_WEIGHTS: weights[:12]} if weights else {})
 
 
 def parts_of(model: Model) -> dict[str, str]:
     """A digest for each part that shapes the samples, other than the weights and the protocol."""
     decoder = _settings(model.decoder)
-    if hasattr(model.decoder, "digest"):
+    if CodecOptions(model.decoder).digest:
         decoder = {name: value for name, value in decoder.items() if name != "model"}
     parts = {
         "interpolant": _settings(model.generator.interpolant),
@@ -123,8 +124,8 @@ def _source(module: ModuleType | None) -> Path | None:
 
 def _settings(component: Any) -> dict[str, Any]:
     """Its signature, which knows a folder by its content, or else its arguments."""
-    if hasattr(component, "signature"):
-        arguments = component.signature()
+    if signature := EncoderOptions(component).signature:
+        arguments = signature()
     else:
         arguments = spec_of(component).to_json()["arguments"] if hasattr(component, "_spec") else {}
     return {"component": type(component).__name__, **arguments}

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from cafm.core.contracts.data import Cursor, Source
+from cafm.core.contracts.options import ConditionerOptions, SourceOptions
 from cafm.core.registry import written
 from cafm.evaluation.cache import digest, digest_of_files
 from cafm.evaluation.identity import protocol_of
@@ -81,7 +82,7 @@ class Generated(Samples):
         self.model, self.count, self.batch, self.as_bytes = model, count, batch or model.batch, as_bytes
         self.seed: int = seed
         self.name, self.protocol, self.broken = "the model", protocol_of(model), 0
-        self.class_names = getattr(model.conditioner, "class_names", ())
+        self.class_names = ConditionerOptions(model.conditioner).class_names
 
     @property
     def labelled(self) -> bool:
@@ -105,7 +106,7 @@ class Sourced(Samples):
 
     def __init__(self, source: Source, endless: int, files: Sequence[Path] = ()) -> None:
         self.source, self.files, self.class_names = source, files, source.info.class_names
-        self.name = shown(getattr(source, "name", None) or written(source))
+        self.name = shown(SourceOptions(source).name or written(source))
         self.shape, self.count = tuple(source.info.shape), source.info.count or endless
         require(
             source.info.codec is None,

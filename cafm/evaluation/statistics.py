@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from cafm.core.contracts.evaluation import Extractor, Metric
+from cafm.core.contracts.options import ExtractorOptions, MetricOptions
 from cafm.core.registry import make
 from cafm.evaluation.features import as_features
 from cafm.evaluation.samples import Samples
@@ -28,7 +29,7 @@ def compare_statistics(
         name for name in DISTANCES if all(f"{name}.mean" in side.statistics for side in (samples, reference))
     ]
     enough = all(_needs_only(metric, shared) for metric in metrics) if metrics else not samples.count
-    if "moments" not in shared or not enough or hasattr(extractor, "fit"):
+    if "moments" not in shared or not enough or ExtractorOptions(extractor).fit:
         return None
     for name in shared:
         ours, theirs = (len(side.statistics[f"{name}.mean"]) for side in (samples, reference))
@@ -40,7 +41,7 @@ def compare_statistics(
     inception = len(samples.statistics["moments.mean"]) == INCEPTION_WIDTH
     if extractor is None and inception:
         extractor = make("Inception")
-    distance = getattr(extractor, "distance", "fd")
+    distance = ExtractorOptions(extractor).distance
     if inception != (distance == "fid"):  # they are not that extractor's
         return None
     for side in (samples, reference):
@@ -61,5 +62,5 @@ def compare_statistics(
 
 
 def _needs_only(metric: Metric, fields: list[str]) -> bool:
-    needs = {*getattr(metric, "needs", ()), *getattr(metric, "needs_reference", ())}
+    needs = {*MetricOptions(metric).needs, *MetricOptions(metric).needs_reference}
     return bool(needs) and needs <= set(fields)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cafm.core.contracts.evaluation import Extractor, Features, Metric
+from cafm.core.contracts.options import ExtractorOptions, MetricOptions
 from cafm.core.registry import make, written
 from cafm.evaluation import cache
 from cafm.evaluation.features import MOMENTS, as_features, extract, outputs_of
@@ -45,14 +46,14 @@ class Yardstick:
         self.dtype = reference.dtype if reference.count else torch.uint8 if is_image(shape) else torch.float32
         pictures = self.dtype == torch.uint8 and is_image(shape)
         self.extractor: Extractor = extractor or make("Inception" if pictures else "Identity")
-        self.name, self.distance = type(self.extractor).__name__, getattr(self.extractor, "distance", "fd")
+        self.name, self.distance = type(self.extractor).__name__, ExtractorOptions(self.extractor).distance
         self.class_names: Sequence[str] = ()  # of the extractor's predictions, where they are known
-        if hasattr(self.extractor, "fit"):
+        if fit := ExtractorOptions(self.extractor).fit:
             require(reference.count, f"{self.name} needs samples, but {reference.name} has only statistics.")
-            self.extractor.fit(reference)
+            fit(reference)
             self.class_names = reference.class_names
         self.outputs = outputs_of(self.extractor, torch.zeros(1, *shape, dtype=self.dtype, device=device))
-        self.weights = getattr(self.extractor, "digest", None) or cache.digest(written(self.extractor))
+        self.weights = ExtractorOptions(self.extractor).digest or cache.digest(written(self.extractor))
         self.code = code_of(self.extractor)
         self.source, self.rows, self.device = reference, rows, device
         self.count = reference.count or None
@@ -68,7 +69,7 @@ class Yardstick:
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         """The reference's features, which may take hours the first time."""
-        cacheable = self.count and self.source.known_by_content and hasattr(self.extractor, "digest")
+        cacheable = self.count and self.source.known_by_content and ExtractorOptions(self.extractor).digest
         if not (tensors := cache.recall(self.key) if cacheable else None):
             tensors = self.measure(self.source, self.device, self.rows)
             if cacheable:
@@ -93,9 +94,9 @@ class Yardstick:
             labelled = samples.labelled and _renumbering(samples.class_names, self.class_names) is not None
             given |= set(self.outputs) | ({"labels"} if labelled else set())
         chosen = []
-        for metric in asked or [make(name) for name in getattr(self.extractor, "metrics", DEFAULT_METRICS)]:
-            lacks = [f"{name} of the samples" for name in getattr(metric, "needs", ()) if name not in given]
-            for name in set(getattr(metric, "needs_reference", ())) - _fields(self.tensors):
+        for metric in asked or [make(name) for name in ExtractorOptions(self.extractor).metrics]:
+            lacks = [f"{name} of the samples" for name in MetricOptions(metric).needs if name not in given]
+            for name in set(MetricOptions(metric).needs_reference) - _fields(self.tensors):
                 lacks.append(f"{name} of the reference")
             require(
                 not (lacks and asked),
@@ -153,7 +154,7 @@ def scores_of(
     for metric in metrics:
         with arithmetic(device):
             results = metric(generated, real)
-        higher = getattr(metric, "higher_is_better", False)
+        higher = MetricOptions(metric).higher_is_better
         for name, value in results.items():
             require(name not in values, f"Two metrics give a score named {name}. Keep one of them.")
             values[name] = float(value)

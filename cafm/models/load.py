@@ -8,15 +8,13 @@ import torch
 
 from cafm.core.contracts.flow import Interpolant
 from cafm.core.generator import Generator
-from cafm.core.registry import find_stored, make, rebuild, spec_of, written
+from cafm.core.registry import find_stored, written
 from cafm.core.state_dicts import allocate, construct, require_match, tensors_of
-from cafm.models.files import PARTS, Stored, read_weights, relocated
+from cafm.models.families import verify
+from cafm.models.files import read_weights, relocated
 from cafm.models.model import Model
-from cafm.models.probe import check_behaviour
-from cafm.models.sampling import named_protocol
 from cafm.parallel.sharded import assign
 from cafm.utils.errors import UsageError, require
-from cafm.utils.imagenet import imagenet_synsets
 
 
 def load(
@@ -26,61 +24,39 @@ def load(
     interpolant: Interpolant | None = None,
     **network_arguments: Any,
 ) -> Model:
-    """A model from a run's folder, a model file, a public SiT or JiT checkpoint, or a Z-Image folder or Hub name.
+    """Load a run's folder, a model file, or a checkpoint, pipeline folder or Hub name that a family knows.
 
-    `network_arguments` give what a public checkpoint's shapes cannot tell for a size of one's own:
-    `heads` for SiT, `context_start` for JiT. `pipeline` says where a Z-Image run's VAE and text encoder now are.
-    `interpolant` is the path of a bare state dict, if that is not the linear one.
+    pipeline: where a run's VAE and text encoder now are, if their folder has moved.
+    interpolant: the path of a bare state dict, if that is not its family's usual one.
+    network_arguments: what a checkpoint's shapes cannot tell for a size of one's own, such as `heads`.
     """
     stored = relocated(read_weights(path), pipeline)
-    description = generator_description(stored)
-    if description is None:
-        raise UsageError(f"{stored.path} is neither a cafm model nor a checkpoint of SiT or JiT.")
-    component = find_stored(description)
+    if stored.card is None:
+        raise UsageError(
+            f"{stored.path} is neither a cafm model nor a checkpoint of a family in `cafm list family`."
+        )
+    stored.require_generator()
+    component = find_stored(stored.card["network"])
     try:
-        network = construct(component.cls, lambda: rebuild(description, **network_arguments))
+        network = construct(component.cls, lambda: stored.build("network", **network_arguments))
     except UsageError as error:
         asked = re.search(r"\.(\w+) must be given", error.message)
         hint = f" Add --network {asked[1]}=N, or in Python {asked[1]}=N to cafm.load." if asked else ""
         raise UsageError(f"{stored.path}: {error.message}{hint}") from None
     require_match(stored.path, stored.tensors, tensors_of(network), f"a {component.name}")
-    interpolant = _interpolant(stored, interpolant)
+
+    usual = stored.build("interpolant")
+    interpolant = interpolant or usual
+    require(
+        not stored.stated("interpolant") or written(interpolant) == written(usual),
+        f"{stored.path} was trained on the interpolant {type(usual).__name__}. Leave the interpolant out.",
+    )
     remedy = 'Name its path as --interpolant NAME, or in Python as interpolant=cafm.make("NAME").'
-    check_behaviour(stored, type(interpolant).__name__, remedy, **network_arguments)
+    verify(stored, type(interpolant).__name__, remedy, **network_arguments)
+
     allocate(network, torch.device(device))
     for name, tensor in tensors_of(network).items():
         assign(tensor, stored.tensors[name])
-    network.eval().requires_grad_(False)
-
-    generator = Generator(network, interpolant)
-    if card := stored.card:
-        return Model(generator, tuple(card["shape"]), *(rebuild(card[part]) for part in PARTS))
-    shape, classes = (description["arguments"][name] for name in ("shape", "classes"))
-    codec = make("VAE" if shape[0] == 4 else "Pixels")  # four channels are Stable Diffusion's latents
-    sampling = named_protocol(component.name.lower(), shape)
-    sampling = sampling.replace(noise_scale=stored.training.noise_scale or sampling.noise_scale)
-    labels = make("Labels", classes=classes, class_names=imagenet_synsets() if classes == 1000 else ())
-    return Model(generator, shape, codec, labels, sampling)
-
-
-def trained_interpolant(stored: Stored) -> dict[str, Any] | None:
-    """The path that the weights were trained on, as `Spec.to_json`; None if their file does not say."""
-    if stored.card:
-        return stored.card["interpolant"]
-    return spec_of(make(stored.training.interpolant)).to_json() if stored.training.interpolant else None
-
-
-def _interpolant(stored: Stored, given: Interpolant | None) -> Interpolant:
-    if (trained := trained_interpolant(stored)) is None:
-        return given or make("Linear")
-    require(
-        given is None or written(given) == written(rebuild(trained)),
-        f"{stored.path} was trained on the interpolant {trained['component']}. Leave the interpolant out.",
-    )
-    return rebuild(trained)
-
-
-def generator_description(stored: Stored) -> dict[str, Any] | None:
-    output = stored.network and stored.network["arguments"].get("output")
-    require(output != "scalar", f"{stored.path} holds a discriminator, where a generator is needed.")
-    return stored.network
+    generator = Generator(network, interpolant).eval().requires_grad_(False)
+    parts = map(stored.build, ("codec", "conditioner", "sampling"))
+    return Model(generator, tuple(stored.card["shape"]), *parts)

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.core.contracts.data import Codec, Condition, Conditioner
+from cafm.core.contracts.options import CodecOptions, NetworkOptions
 from cafm.core.generator import Generator
 from cafm.core.registry import make, written
 from cafm.models.guidance import GuidedField
@@ -44,7 +45,7 @@ class Model:
 
     @property
     def any_size(self) -> bool:
-        return getattr(self.generator.network, "any_size", False)
+        return NetworkOptions(self.generator.network).any_size
 
     @property
     def decoder(self) -> Codec:
@@ -69,7 +70,7 @@ class Model:
         require(self.any_size, "This model draws samples of one size only.")
         require(min(height, width) > 0, f"The sides must be positive, not {width}×{height}.")
         shape = tuple(self.codec.shape((self.sample_shape[0], height, width)))
-        patch = getattr(self.generator.network, "patch", None)
+        patch = NetworkOptions(self.generator.network).patch
         multiple = height // shape[-2] * patch if isinstance(patch, int) else 1
         require(
             height % multiple == width % multiple == 0,
@@ -88,7 +89,7 @@ class Model:
             "channels": sampling.channels,
             "noise_scale": float(sampling.noise_scale_for(self.shape)),
             "labels": sampling.labels,
-            "decoder": getattr(self.decoder, "model", None),
+            "decoder": CodecOptions(self.decoder).weights_name,
             "rounding": sampling.rounding,
             "precision": sampling.gpu_precision if self.device.type == "cuda" else "float32",
             **({"shape": list(self.shape)} if self.any_size else {}),

@@ -1,4 +1,4 @@
-"""Z-Image in diffusers' layout, as a folder or on the Hugging Face Hub."""
+"""Reads diffusers pipelines, from a folder or from the Hugging Face Hub."""
 
 import json
 import re
@@ -7,16 +7,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cafm.core.registry import find, make, spec_of
+from cafm.core.contracts.family import Pipeline
+from cafm.core.stored import Card
+from cafm.models.families import pipeline_family
 from cafm.models.torch_files import SUFFIXES
 from cafm.utils.errors import UsageError, import_extra, install_command, require
 from cafm.utils.files import require_not_url
 
 INDEX = "model_index.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-CONFIGS = (INDEX, "transformer/config.json", "vae/config.json", "scheduler/scheduler_config.json")
 SAFE = (".json", ".safetensors", ".jinja", ".txt", ".model")  # of a part: never pickles, or code
-LATENT_SIDE = 64  # of samples by default: the paper's 512 pixels
 
 
 def is_pipeline(location: str | Path) -> bool:
@@ -57,47 +57,26 @@ def fetch_part(location: str, subfolder: str) -> Path:
         path.exists() or not path.is_absolute(), f"{path} does not exist. Give its new place as --pipeline."
     )
     folder = fetch(location, [Path(subfolder, f"*{suffix}").as_posix() for suffix in SAFE]) / subfolder
-    require(folder.is_dir(), f"{location} has no folder {subfolder}. Download the whole of Z-Image.")
+    require(folder.is_dir(), f"{location} has no folder {subfolder}. Download the whole pipeline.")
     return folder
 
 
-def describe(location: str | Path) -> dict[str, Any]:
-    """The parts of a model's card, from the pipeline's configuration alone."""
-    folder = fetch(location, CONFIGS)
-    kind = read_json(folder / INDEX).get("_class_name")
-    require(
-        kind == "ZImagePipeline", f"{location} holds a {kind}. Of diffusers' pipelines, cafm reads Z-Image."
-    )
-    transformer, vae, scheduler = (read_json(folder / name) for name in CONFIGS[1:])
-    require(
-        not scheduler.get("use_dynamic_shifting"),
-        f"The scheduler in {location} shifts by the image's size, unlike Z-Image's. Give it a fixed shift.",
-    )
-    model = str(folder.resolve()) if Path(location).expanduser().is_dir() else str(location)
-    network: Any = find("ZImage").cls
+def describe(location: str | Path) -> tuple[Any, Card]:
+    """A pipeline's family and its card, from its configuration alone."""
+    folder = fetch(location, [INDEX])
+    family = pipeline_family(read_json(folder / INDEX).get("_class_name"), location)
+    place = str(folder.resolve()) if Path(location).expanduser().is_dir() else str(location)
     try:
-        shape = (transformer["in_channels"], LATENT_SIDE, LATENT_SIDE)
-        arguments = {"shape": shape, **network.arguments_from(transformer)}
-        scale, shift = vae["scaling_factor"], vae.get("shift_factor") or 0.0
-        sampler = make("Euler", steps=50, shift=scheduler["shift"])
+        return family, family.describe(
+            Pipeline(place, lambda name: read_json(fetch(location, [name]) / name))
+        )
     except KeyError as error:
         raise UsageError(f"The configuration in {location} lacks {error}. Download it again.") from None
-    parts = {
-        "interpolant": make("Linear"),
-        "codec": make("VAE", model=model, subfolder="vae", scale=scale, shift=shift, flip=False),
-        "conditioner": make("Prompts", model=model, width=arguments["text_width"]),
-        "sampling": make("Sampling", sampler=sampler, gpu_precision="bf16"),
-    }
-    return {
-        "shape": shape,
-        "network": {"component": "ZImage", "module": network.__module__, "arguments": arguments},
-        **{name: spec_of(part).to_json() for name, part in parts.items()},
-    }
 
 
-def weight_files(location: str | Path) -> list[Path]:
-    """The transformer's, whole or in shards."""
-    folder = fetch(location, [f"transformer/{WEIGHTS}*", "transformer/*-of-*.safetensors"]) / "transformer"
+def weight_files(location: str | Path, subfolder: str) -> list[Path]:
+    """The files of the network in `subfolder`, whole or in shards."""
+    folder = fetch(location, [f"{subfolder}/{WEIGHTS}*", f"{subfolder}/*-of-*.safetensors"]) / subfolder
     index = folder / f"{WEIGHTS}.index.json"
     names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {WEIGHTS}
     files = [folder / Path(name).name for name in sorted(names)]
@@ -110,6 +89,6 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
-        raise UsageError(f"{path} is missing. Download the whole of Z-Image's folder.") from None
+        raise UsageError(f"{path} is missing. Download the whole pipeline.") from None
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({error}). Download it again.") from None

@@ -1,52 +1,19 @@
-"""Every choice between a generator's weights and its 8-bit images, and the published sets of choices."""
+"""Every choice between a generator's weights and its 8-bit images."""
 
-import json
-from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cafm.core.contracts.data import Codec, Condition, Conditioner
+from cafm.core.contracts.family import GpuPrecision, LabelOrder
+from cafm.core.contracts.options import CodecOptions, ConditionerOptions
 from cafm.core.contracts.sampling import Sampler
-from cafm.core.registry import make, rebuild, settings, spec_of
-from cafm.utils.errors import require
-from cafm.utils.files import stamp
+from cafm.core.registry import make, settings, spec_of
+from cafm.models.families import sampling_protocol
+from cafm.utils.errors import UsageError, require
 from cafm.utils.pictures import Rounding, to_bytes
 from cafm.utils.randomness import derive_seed
-
-Name = Literal["default", "sit", "jit"]
-LabelOrder = Literal["cycle", "sorted", "random"]
-GpuPrecision = Literal["float32", "tf32", "bf16"]
-
-
-@dataclass(frozen=True)
-class _Defaults:
-    sampler: str = "Heun"
-    steps: int = 50
-    interval: tuple[float, float] = (0.0, 1.0)
-    channels: int | None = None
-    labels: LabelOrder = "cycle"
-    rounding: Rounding = "nearest"
-    gpu_precision: GpuPrecision = "float32"
-    decoders: tuple[tuple[str, str], ...] = ()  # a codec's autoencoder, and the one that decodes for it
-
-
-_PROTOCOLS = {
-    "default": _Defaults(),
-    "sit": _Defaults(
-        "EulerMaruyama",
-        250,
-        channels=3,
-        labels="random",
-        rounding="half_up",
-        gpu_precision="tf32",
-        decoders=(("stabilityai/sd-vae-ft-mse", "stabilityai/sd-vae-ft-ema"),),  # they share their encoder
-    ),
-    "jit": _Defaults(interval=(0.0, 0.9), labels="sorted", gpu_precision="bf16"),
-}
 
 
 @settings
@@ -65,7 +32,7 @@ class Sampling:
 
     def __init__(
         self,
-        protocol: Name = "default",
+        protocol: str = "default",
         sampler: Sampler | None = None,
         guidance: float = 1.0,
         interval: tuple[float, float] | None = None,
@@ -76,7 +43,7 @@ class Sampling:
         rounding: Rounding | None = None,
         gpu_precision: GpuPrecision | None = None,
     ) -> None:
-        defaults = _PROTOCOLS[protocol]
+        self._defaults = defaults = sampling_protocol(protocol)
         self.protocol = protocol
         self.sampler: Sampler = sampler or make(defaults.sampler, steps=defaults.steps)
         self.guidance = float(guidance)
@@ -105,29 +72,25 @@ class Sampling:
         return self.guidance if low < t and (t < high or high == 1) else 1.0
 
     def noise_scale_for(self, shape: tuple[int, ...]) -> float:
-        """JiT's noise grows with the image: 1 at 256 px, 2 at 512 px."""
-        return self.noise_scale or (max(1.0, shape[-1] / 256) if self.protocol == "jit" else 1.0)
+        """The deviation of the starting noise for samples of this shape."""
+        side = self._defaults.noise_side
+        return self.noise_scale or (max(1.0, shape[-1] / side) if side else 1.0)
 
     def decoding(self, codec: Codec) -> Codec:
         """The codec with this protocol's decoder. The protocol itself never replaces a user's own VAE."""
-        own = getattr(codec, "model", None)
-        wanted = self.decoder or dict(_PROTOCOLS[self.protocol].decoders).get(own or "", own)
-        require(own or not wanted, f"This model has no autoencoder, so it cannot use the decoder {wanted}.")
-        if not wanted or wanted == own:
+        options = CodecOptions(codec)
+        wanted = self.decoder or self._defaults.decoders.get(options.weights_name or "")
+        if wanted in (None, options.weights_name):
             return codec
-        decoders = vars(codec).setdefault("_decoders", {})
-        if wanted not in decoders:
-            spec = spec_of(codec).to_json()
-            spec["arguments"] |= codec.for_decoder() if hasattr(codec, "for_decoder") else {}
-            files = stamp(sorted(Path(wanted).expanduser().glob("*.*")))
-            decoders[wanted] = _with_decoder(json.dumps(spec), wanted, files)
-        return decoders[wanted]
+        if options.with_decoder is None:
+            raise UsageError(f"This model has no autoencoder, so it cannot use the decoder {wanted}.")
+        return options.with_decoder(wanted)
 
     def conditions(self, conditioner: Conditioner, count: int, seed: int) -> list[Condition]:
         """What each of `count` samples shows, when the user has not said."""
         if not conditioner.classes:
             return conditioner.examples(count)
-        drawn = getattr(conditioner, "drawn_classes", range(conditioner.classes))
+        drawn = ConditionerOptions(conditioner).drawn_classes or range(conditioner.classes)
         classes = len(drawn)
         if self.labels == "random":
             return [drawn[derive_seed(seed, "label", i) % classes] for i in range(count)]
@@ -135,15 +98,3 @@ class Sampling:
 
     def to_bytes(self, images: Tensor) -> Tensor:
         return to_bytes(images, self.rounding)
-
-
-@lru_cache(1)
-def _with_decoder(codec: str, decoder: str, files: str) -> Codec:
-    """The models of a sweep share one decoder, for as long as the stamp of its `files` stays the same."""
-    return rebuild(json.loads(codec), model=decoder, subfolder=None)
-
-
-def named_protocol(name: str, shape: tuple[int, ...]) -> Sampling:
-    """The published protocol "sit" or "jit", unguided, for a model whose samples have the given shape."""
-    sampling: Sampling = make("Sampling", protocol=name)
-    return sampling.replace(noise_scale=sampling.noise_scale_for(shape))

@@ -11,7 +11,7 @@ from typing import Any
 from cafm.config.config import Config
 from cafm.config.syntax import Binding, Key, Reference, find_file, links, read_key, unsigned
 from cafm.core.registry import make
-from cafm.models.files import Stored
+from cafm.core.stored import StoredModel
 from cafm.studies.settings import Study, Trial
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.folder import CONFIG_FILE, read_config
@@ -84,7 +84,7 @@ class Plan:
         complaints: dict[str, str] = {}
         excused = {binding.origin for binding in self._own_macros()}
         inexcusable: set[str] = set()
-        likenesses: dict[str, Stored] = {}
+        likenesses: dict[str, StoredModel] = {}
         for job in self.jobs:
             parent = job.parent.name if job.parent else None
             try:

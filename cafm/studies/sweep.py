@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from cafm.core.contracts.options import EncoderOptions
 from cafm.evaluation.cache import digest
 from cafm.evaluation.evaluation import Evaluation
 from cafm.evaluation.identity import DECODER_WEIGHTS, code_of_model, model_digest, protocol_of
@@ -97,9 +98,11 @@ def _claim(folder: Path) -> WrittenFiles:
 def _local_parts(model: Model) -> list[Any]:
     """The content of what the model's card only names, and the user may change: folders, and their own code."""
     parts: tuple[Any, ...] = (model.decoder, model.conditioner)
-    local = (part for part in parts if Path(getattr(part, "model", None) or os.devnull).expanduser().is_dir())
+    local = (
+        part for part in parts if Path(EncoderOptions(part).weights_name or os.devnull).expanduser().is_dir()
+    )
     return [
-        *(part.signature() for part in local if hasattr(part, "signature")),
+        *(part.signature() for part in local if EncoderOptions(part).signature),
         *filter(None, [code_of_model(model)]),
     ]
 

@@ -22,6 +22,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from cafm.models.files import EXTRAS
 from cafm.parallel.world import World, cpu_group
 from cafm.training.folder import CHECKPOINTS
 from cafm.utils.errors import UsageError, require
@@ -73,15 +74,17 @@ class Checkpoints:
         require(not names, f"No checkpoint in {self.folder} is whole. Remove that folder to start again.")
         return None
 
-    def load(self, step: int, state: dict[str, Tensor]) -> None:
-        """Fill `state` in place, whichever layout saved it."""
+    def load(self, step: int, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Fill `state` in place, whichever layout saved it. Returns the extras that the run keeps for exports."""
         reader = _reader(self._path(step))
         stored = reader.read_metadata().state_dict_metadata
         # cafm 0.1.0 dropped the statistics of D's frozen BatchNorms, which keep their constructor's values.
         state = {name: t for name, t in state.items() if name in stored or not name.endswith(_STATISTICS)}
         changed = [name for name, t in state.items() if getattr(stored.get(name), "size", None) != t.shape]
         require(not changed, f"{self._path(step)} was saved from other networks: {changed[:1]} differs.")
-        dcp.load(state, storage_reader=reader, process_group=self.group, no_dist=self.group is None)
+        extras = _empty_tensors(stored, EXTRAS)
+        dcp.load(state | extras, storage_reader=reader, process_group=self.group, no_dist=self.group is None)
+        return extras
 
     def save(
         self, progress: Progress, state: dict[str, Tensor], shards: int, afterwards: Callable[[], None]
@@ -189,12 +192,7 @@ def read_tensors(checkpoint: Path, prefix: str) -> dict[str, Tensor]:
     fault = _fault(checkpoint, World(CPU))
     require(not fault, f"The checkpoint {checkpoint} is damaged: {fault}. Name an earlier one.")
     reader = _reader(checkpoint)
-    stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    tensors = {
-        name: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for name, entry in stored.items()
-        if name.startswith(prefix)
-    }
+    tensors = _empty_tensors(reader.read_metadata().state_dict_metadata, prefix)
     dcp.load(tensors, storage_reader=reader, no_dist=True)
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
@@ -205,6 +203,11 @@ def file_checksums(checkpoint: Path) -> dict[str, int]:
         return _read_manifest(checkpoint)["files"]
     except (OSError, *_UNREADABLE):
         raise UsageError(f"The checkpoint {checkpoint} is damaged: {MANIFEST} cannot be read.") from None
+
+
+def _empty_tensors(stored: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+    entries = {name: entry for name, entry in stored.items() if name.startswith(prefix)}
+    return {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in entries.items()}
 
 
 def _reader(checkpoint: Path) -> dcp.HuggingFaceStorageReader:

@@ -4,13 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 from cafm.config.config import Config
 from cafm.config.syntax import Binding, Key
+from cafm.core.contracts.options import (
+    ComponentOptions,
+    NetworkOptions,
+    ObjectiveOptions,
+    SamplerOptions,
+    TimeSamplerOptions,
+)
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.network import StagedNetwork
-from cafm.core.registry import components, find, rebuild, spec_of
+from cafm.core.registry import components, find, spec_of
+from cafm.core.stored import StoredModel
 from cafm.data.locate import BUILT_IN
-from cafm.models.files import Stored
-from cafm.models.load import trained_interpolant
-from cafm.models.probe import check_behaviour
+from cafm.models.families import verify
 from cafm.training.folder import read_config
 from cafm.training.settings import Data, Run
 from cafm.utils.errors import require
@@ -43,8 +49,7 @@ def check_combination(experiment: "Experiment") -> None:
         "Execution.recompute works on a network's stages, and this network lists none.",
     )
     require(
-        not experiment.data.info.buckets
-        or all(getattr(n, "any_size", False) for _, n in experiment.networks),
+        not experiment.data.info.buckets or all(NetworkOptions(n).any_size for _, n in experiment.networks),
         "DATA has images of several aspect ratios, but the network takes one size. Pack without --buckets.",
     )
     require(
@@ -53,8 +58,8 @@ def check_combination(experiment: "Experiment") -> None:
     )
     _check_times(run)
     require(
-        getattr(run.times, "steps", None) == 1
-        or all(getattr(n, "timed", True) for _, n in experiment.networks),
+        TimeSamplerOptions(run.times).steps == 1
+        or all(NetworkOptions(n).timed for _, n in experiment.networks),
         "A network with timed=False is not told the time, so it can only learn AFM's single jump. "
         "For several jumps, start from gin/sit_b2_afm_steps.gin.",
     )
@@ -63,12 +68,12 @@ def check_combination(experiment: "Experiment") -> None:
 def _check_times(run: Run) -> None:
     objective, times, sampler = _name(run.objective), _name(run.times), run.sampling.sampler
     pairs = run.draw_times(2, CPU)[1] is not None
-    if not getattr(run.objective, "discrete", False):
+    if not ObjectiveOptions(run.objective).discrete:
         require(
             not pairs, f"{times} draws pairs of times for AFM, but {objective} needs one. Change Run.times."
         )
         require(
-            not getattr(sampler, "discrete", False),
+            not SamplerOptions(sampler).discrete,
             f"{_name(sampler)} samples AFM models, not those of {objective}. Change Sampling.sampler.",
         )
         return
@@ -77,16 +82,16 @@ def _check_times(run: Run) -> None:
         f"{objective} needs pairs of times, unlike {times}. Use Run.times = @FixedSteps() or @AnyStep().",
     )
     require(
-        getattr(sampler, "discrete", False),
+        SamplerOptions(sampler).discrete,
         f"A model of {objective} must be told where each step ends. Use Sampling.sampler = @Jumps().",
     )
-    trained, sampled = getattr(run.times, "steps", None), getattr(sampler, "steps", None)
+    trained, sampled = TimeSamplerOptions(run.times).steps, SamplerOptions(sampler).steps
     require(
         trained in (None, sampled), f"{times}.steps is {trained}, but {_name(sampler)}.steps is {sampled}."
     )
 
 
-def check_default_data(config: Config, start: Stored) -> None:
+def check_default_data(config: Config, start: StoredModel) -> None:
     """Someone who forgets DATA would post-train their model on the built-in digits."""
     ours = config.macros.get("DATA")
     if not (ours and ours.included and str(ours.value) in BUILT_IN):
@@ -100,49 +105,46 @@ def check_default_data(config: Config, start: Stored) -> None:
     )
 
 
-def check_start(start: Stored, description: dict[str, Any], network: str, run: Run, data: Data) -> None:
-    """Starting weights mean something only in the space, and on the path, that they were trained for."""
+def check_start(start: StoredModel, network: str, run: Run, data: Data) -> None:
+    """Refuse starting weights that were trained in another space, or on another path, than the run's."""
+    assert start.card
     require(
-        description["component"] == network,
-        f"{start.path} holds a {description['component']}, but this run's network is {network}. "
-        f"Add --set Run.network=@{description['component']}.",
+        start.network == network,
+        f"{start.path} holds a {start.network}, but this run's network is {network}. "
+        f"Add --set Run.network=@{start.network}.",
     )
-    shape = tuple(start.card["shape"] if start.card else description["arguments"]["shape"])
-    compared = slice(1 if getattr(find(network).cls, "any_size", False) else None)
+    shape = tuple(start.card["shape"])
+    compared = slice(1 if NetworkOptions(find(network).cls).any_size else None)
     require(
         shape[compared] == data.shape[compared],
         f"{start.path} is a model of samples shaped {shape}, but DATA and the codec give {data.shape}. "
         "Set DATA, Shards.size or Data.codec to match, or start from other weights.",
     )
-    trained = (
-        rebuild(start.card["sampling"]).noise_scale_for(shape) if start.card else start.training.noise_scale
-    )
     require(
-        trained in (None, run.sampling.noise_scale_for(shape)),
-        f"{start.path} was trained with Sampling.noise_scale = {trained}. Set that.",
+        not start.stated("sampling") or start.noise_scale == run.sampling.noise_scale_for(shape),
+        f"{start.path} was trained with Sampling.noise_scale = {start.noise_scale}. Set that.",
     )
-    if start.card:
-        codec = start.card["codec"]["component"]
+    if codec := start.stated("codec"):
         require(
-            codec == spec_of(data.codec).name,
-            f"{start.path} lives in the space of Data.codec = @{codec}(). Set that.",
+            codec["component"] == spec_of(data.codec).name,
+            f"{start.path} lives in the space of Data.codec = @{codec['component']}(). Set that.",
         )
     ours = spec_of(run.interpolant).to_json()
-    theirs = trained_interpolant(start) or ours
+    theirs = start.stated("interpolant") or ours
     require(
         (theirs["component"], theirs["arguments"]) == (ours["component"], ours["arguments"]),
         f"{start.path} was trained on the interpolant {theirs['component']} {theirs['arguments'] or ''}, "
         f"but this run's is {ours['component']} {ours['arguments'] or ''}. "
         f"Add --set 'Run.interpolant=@{theirs['component']}()'{', with those values' if theirs['arguments'] else ''}.",
     )
-    check_behaviour(start, ours["component"], "Name its path as Run.interpolant.")
+    verify(start, ours["component"], "Name its path as Run.interpolant.")
 
 
 def keep_inferred(config: Config, saved: Config) -> None:
     """Give a run that continues the values that its components inferred at its start, unless they are set."""
     for key, binding in saved.bindings.items():
         component, own = components().get(key.name), config.bindings.get(key)
-        inferred = component and key.parameter in getattr(component.cls, "inferred", ())
+        inferred = component and key.parameter in ComponentOptions(component.cls).inferred
         if inferred and (own is None or config.resolve(own) is None):
             config.update([Binding(key, saved.resolve(binding), binding.origin, included=True)])
 
@@ -150,7 +152,7 @@ def keep_inferred(config: Config, saved: Config) -> None:
 def record_inferred(config: Config, component: Any) -> None:
     """While `config` is applied: bind what a component has inferred, so that `config.gin` holds it."""
     spec = spec_of(component)
-    for name in getattr(component, "inferred", ()):
+    for name in ComponentOptions(component).inferred:
         if spec.arguments[name] is None:
             config.add(Key("", spec.name, name), getattr(component, name), spec.name)
 

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from torch import nn
 
+from cafm.core.contracts.options import SourceOptions
 from cafm.core.contracts.training import GENERATOR
 from cafm.parallel.world import World
 from cafm.training.experiment import Experiment
@@ -66,7 +67,7 @@ def outline(experiment: Experiment, ranks: int) -> str:
     )
     epochs = f", {run.steps * data.batch / data.info.count:,.1f} epochs" if data.info.count else ""
     shape = " × ".join(map(str, data.shape))
-    source = getattr(data.source, "name", None) or type(data.source).__name__
+    source = SourceOptions(data.source).name or type(data.source).__name__
     length = f"{run.steps:,} steps of batch {data.batch}{split}{epochs}"
     heading = f"{type(run.objective).__name__} on {source} ({shape}): {length}"
     return "\n  ".join([f"{heading}, {run.precision}", *lines])

@@ -7,6 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from cafm.core.contracts.data import Codec, Conditioner, Source
+from cafm.core.contracts.options import CodecOptions
 from cafm.core.registry import settings, spec_of, supply
 from cafm.data.signatures import check_codec, check_conditioner
 from cafm.utils.errors import require
@@ -30,12 +31,9 @@ class Data:
         require(0 <= dropout <= 1, "Data.dropout must lie between 0 and 1.")
         self.source, self.codec, self.batch, self.dropout = source, codec, batch, dropout
         self.info = source.info
-        if (
-            self.info.codec
-            and self.info.codec["component"] == spec_of(codec).name
-            and hasattr(codec, "adopt")
-        ):
-            codec.adopt(self.info.codec["arguments"])
+        packed, adopt = self.info.codec, CodecOptions(codec).adopt
+        if packed and adopt and packed["component"] == spec_of(codec).name:
+            adopt(packed["arguments"])
         check_codec(self.info, codec)
         self.shape = tuple(codec.shape(self.info.shape))
         self.conditioner: Conditioner = supply(
@@ -53,8 +51,8 @@ class Data:
 
     def encode(self, fields: TensorDict, device: torch.device) -> Tensor:
         x = fields["x"].to(device, non_blocking=True)
-        if not self.info.codec and hasattr(self.codec, "compress_and_encode"):
-            return self.codec.compress_and_encode(x)
+        if not self.info.codec and (compress_and_encode := CodecOptions(self.codec).compress_and_encode):
+            return compress_and_encode(x)
         return self.codec.encode(x if self.info.codec else self.codec.compress(x))
 
     def round_trip(self, fields: TensorDict) -> Tensor:

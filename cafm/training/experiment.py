@@ -14,13 +14,14 @@ from cafm.config.config import Config
 from cafm.config.syntax import Key
 from cafm.config.usage import Usage
 from cafm.core.contracts import SUPPLIED
+from cafm.core.contracts.options import ComponentOptions, NetworkOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.generator import Generator
 from cafm.core.registry import component_of, components, supply
 from cafm.core.state_dicts import construct, tensors_of
+from cafm.core.stored import StoredModel
 from cafm.evaluation import Evaluation
-from cafm.models.files import Stored, card_of, read_weights
-from cafm.models.load import generator_description
+from cafm.models.files import card_of, read_weights
 from cafm.models.model import Model
 from cafm.training.compatibility import check_combination, check_default_data, check_start, record_inferred
 from cafm.training.settings import Data, Execution, Optimizer, Run
@@ -78,7 +79,7 @@ class Experiment:
     models: dict[str, nn.Module]
     networks: list[tuple[str, nn.Module]]
     optimizers: dict[str, Optimizer]
-    start: Stored | None  # INIT's weights
+    start: StoredModel | None  # INIT's weights
     usage: Usage
 
     @cached_property
@@ -90,13 +91,13 @@ class Experiment:
     def evaluation(self) -> Evaluation | None:
         return self.run.evaluation if self.run.evaluation and self.run.evaluation.reference else None
 
-    def likeness(self, name: str) -> Stored:
+    def likeness(self, name: str) -> StoredModel:
         """What its model file will be like, before it has been trained."""
         generator: Any = self.models[GENERATOR]
         card = card_of(
             Model(generator, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling)
         )
-        return Stored(Path(name), tensors_of(generator.network), card["network"], card)
+        return StoredModel(Path(name), tensors_of(generator.network), card)
 
     def micro_batch(self, ranks: int) -> int:
         """The largest that is allowed and divides a rank's share of the batch."""
@@ -109,7 +110,7 @@ class Experiment:
 
 
 def assemble(
-    config: Config, resumed: Config | None = None, strict: bool = True, start: Stored | None = None
+    config: Config, resumed: Config | None = None, strict: bool = True, start: StoredModel | None = None
 ) -> Experiment:
     """`resumed` is the saved configuration of a run that continues, and so no longer needs its INIT.
 
@@ -143,7 +144,7 @@ def assemble(
     return experiment
 
 
-def _read_start(config: Config, resumed: Config | None, start: Stored | None) -> Stored | None:
+def _read_start(config: Config, resumed: Config | None, start: StoredModel | None) -> StoredModel | None:
     """Read INIT, and take from it those settings of its codec and conditioner that they call `inherited`.
 
     They name the autoencoder and the text encoder, whose folders may move, so the user's own values win.
@@ -155,7 +156,7 @@ def _read_start(config: Config, resumed: Config | None, start: Stored | None) ->
     start = None if resumed else start or read_weights(init)
     if start:
         check_default_data(config, start)
-    parts = [start.card[part] for part in ("codec", "conditioner")] if start and start.card else []
+    parts = filter(None, map(start.stated, ("codec", "conditioner"))) if start else []
     offered = {Key("", p["component"], name): value for p in parts for name, value in p["arguments"].items()}
     if resumed:
         offered = {
@@ -165,7 +166,7 @@ def _read_start(config: Config, resumed: Config | None, start: Stored | None) ->
         component, own = components().get(key.name), config.bindings.get(key)
         if (
             component
-            and key.parameter in getattr(component.cls, "inherited", ())
+            and key.parameter in ComponentOptions(component.cls).inherited
             and (not own or own.included)
         ):
             config.adopt(key.name, {key.parameter: value}, GENERATOR, init)
@@ -173,7 +174,7 @@ def _read_start(config: Config, resumed: Config | None, start: Stored | None) ->
 
 
 def _inherit_architecture(
-    config: Config, run: Run, data: Data, start: Stored | None, resumed: Config | None
+    config: Config, run: Run, data: Data, start: StoredModel | None, resumed: Config | None
 ) -> None:
     """Take the network's size and settings from INIT."""
     if run.init is None:
@@ -182,9 +183,10 @@ def _inherit_architecture(
     if resumed:
         saved = {k.parameter: resumed.resolve(b) for k, b in resumed.bindings.items() if k[:2] == ("", name)}
         config.adopt(name, saved, GENERATOR, "this run's folder")
-    elif start and (description := generator_description(start)):
-        check_start(start, description, name, run, data)
-        arguments = description["arguments"].items()
+    elif start and start.card:
+        start.require_generator()
+        check_start(start, name, run, data)
+        arguments = start.arguments.items()
         plain = {
             key: value
             for key, value in arguments
@@ -192,6 +194,6 @@ def _inherit_architecture(
         }
         config.adopt(name, plain, GENERATOR, str(start.path))
     if Key(DISCRIMINATOR, name, "size") in config.bindings:  # which G's explicit dimensions would outrank
-        for parameter in getattr(component_of(run.network).cls, "set_by_size", ()):
+        for parameter in NetworkOptions(component_of(run.network).cls).set_by_size:
             if (key := Key(DISCRIMINATOR, name, parameter)) not in config.bindings:
                 config.add(key, None, run.init)

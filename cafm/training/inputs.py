@@ -9,6 +9,7 @@ from typing import Any
 
 from cafm.config.config import Config
 from cafm.config.syntax import Key, read_key
+from cafm.core.contracts.options import ComponentOptions, EncoderOptions
 from cafm.core.registry import spec_of
 from cafm.evaluation.cache import digest
 from cafm.models.files import MODEL_FILE, digest_of, read_weights
@@ -64,18 +65,17 @@ class Inputs:
 def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
     """The inputs as they are now. Starting weights that are gone are left out, since resuming needs none."""
     data, run, inputs = experiment.data, experiment.run, Inputs()
-    inputs.add(DATA, data.info.digest, f"{spec_of(data.source).name}.path")
+    inputs.add(DATA, data.info.digest, *_locations(data.source))
     inputs.class_names = list(data.info.class_names) if data.conditioner.classes else None
     if evaluation := experiment.evaluation:
         inputs.add(REFERENCE, evaluation.reference_digest(tuple(data.info.shape)), "Evaluation.reference")
 
     def add_files() -> Inputs:
         for part in (data.codec, data.conditioner):
-            if hasattr(part, "signature"):
-                name = spec_of(part).name
-                inherited = {key: spec_of(part).arguments.get(key) for key in getattr(part, "inherited", ())}
-                settings = (f"{name}.{key}" for key, v in inherited.items() if not isinstance(v, int | float))
-                inputs.add(name, digest(json.dumps(part.signature(), sort_keys=True)), *settings)
+            if signature := EncoderOptions(part).signature:
+                inputs.add(
+                    spec_of(part).name, digest(json.dumps(signature(), sort_keys=True)), *_locations(part)
+                )
         with suppress(UsageError):
             if run.init:
                 inputs.add(INIT, digest_of(experiment.start or read_weights(run.init)), "Run.init")
@@ -120,6 +120,10 @@ def continued(recorded: Inputs, current: Inputs, changed: Collection[str], step:
         current.class_names,
         recorded.accepted + accepted,
     )
+
+
+def _locations(component: Any) -> list[str]:
+    return [f"{spec_of(component).name}.{name}" for name in ComponentOptions(component).locations]
 
 
 def _from_other_files(folder: Path, config: Config) -> Inputs:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cafm.core.contracts.data import Conditioner
+from cafm.core.contracts.options import ConditionerOptions
 from cafm.core.contracts.training import GENERATOR, Batch
 from cafm.core.network import StagedNetwork
 from cafm.core.state_dicts import allocate, cast
@@ -79,8 +80,8 @@ def estimate(experiment: Experiment, ranks: int) -> Memory:
 
 def example_condition(conditioner: Conditioner, count: int, device: torch.device) -> TensorDict:
     """A conditioner with a costly encoder offers `placeholder(count)`, which needs no weights."""
-    if hasattr(conditioner, "placeholder"):
-        return conditioner.placeholder(count).to(device)
+    if placeholder := ConditionerOptions(conditioner).placeholder:
+        return placeholder(count).to(device)
     drop = torch.zeros(count, dtype=torch.bool, device=device)
     return conditioner(conditioner.parse(conditioner.examples(count)), drop)
 

@@ -85,7 +85,7 @@ class Outputs:
     def model_writer(self, name: str = MODEL_FILE) -> Callable[[], None]:
         """Copy the weights now. The result writes them, and may do so in the background."""
         tensors = gathered(self.model.generator.network, keep=self.world.first)
-        return partial(write_model, self.folder / name, tensors, self.card)
+        return partial(write_model, self.folder / name, tensors | self.trainer.extras, self.card)
 
     def finish(self, progress: Progress, model_written: bool) -> None:
         """Complete the folder, also where an earlier job was killed after its last checkpoint."""

@@ -59,7 +59,7 @@ def train_run(
             progress = checkpoints.latest() or Progress()
             trainer = Trainer(experiment, world, resuming=progress.step > 0)
             if progress.step:
-                checkpoints.load(progress.step, trainer.state())
+                trainer.extras = checkpoints.load(progress.step, trainer.state())
                 logger.info(f"Resuming from step {progress.step:,}.")
             if DATA in history.changed:
                 progress.data = []  # a position in other shards

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cafm.core.contracts.options import NetworkOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.core.network import StagedNetwork
 from cafm.core.registry import spec_of
 from cafm.core.state_dicts import fresh_value, require_match, tensors_of
+from cafm.core.stored import StoredModel
 from cafm.evaluation.cache import digest
-from cafm.models.files import MODEL_FILE, Stored, digest_of, read_weights
+from cafm.models.files import MODEL_FILE, digest_of, read_weights
 from cafm.parallel.sharded import assign
 from cafm.training.checkpoints import MANIFEST, file_checksums, read_tensors, saved_checkpoints
 from cafm.training.experiment import Experiment
@@ -81,12 +82,12 @@ def _checkpoint_in(location: str) -> Path | None:
     return saved[-1] if saved else None
 
 
-def _read_discriminator(location: str, network: nn.Module, model: nn.Module) -> Stored:
+def _read_discriminator(location: str, network: nn.Module, model: nn.Module) -> StoredModel:
     """The weights for `network`, which is all of the player's `model` or a part of it."""
     if not (checkpoint := _checkpoint_in(location)):
         stored = read_weights(location)
         require(
-            not stored.card,
+            not stored.card or stored.arguments.get("output") == "scalar",
             f"{stored.path} holds a generator. For a run's discriminator, give the run's folder.",
         )
         return stored
@@ -101,21 +102,22 @@ def _read_discriminator(location: str, network: nn.Module, model: nn.Module) -> 
             tensors = found if tensors.keys() != tensors_of(network).keys() else tensors
             break
     generator = checkpoint.parents[1] / MODEL_FILE  # its card names the classes
-    return Stored(checkpoint, tensors, None, read_weights(generator).card if generator.exists() else None)
+    return StoredModel(checkpoint, tensors, read_weights(generator).card if generator.exists() else None)
 
 
-def _for_generator(start: Stored, network: nn.Module, experiment: Experiment) -> dict[str, Tensor]:
+def _for_generator(start: StoredModel, network: nn.Module, experiment: Experiment) -> dict[str, Tensor]:
     values, expected = _with_classes_adapted(start, network, experiment), tensors_of(network)
-    had_target = start.network and start.network["arguments"].get("target_time")
+    had_target = start.arguments.get("target_time")
     if spec_of(network).arguments.get("target_time") and not had_target:  # a continuous model, made discrete
-        expected = {name: tensor for name, tensor in expected.items() if not name.startswith("span_")}
+        added = NetworkOptions(network).target_tensors
+        expected = {name: tensor for name, tensor in expected.items() if not name.startswith(added)}
     require_match(start.path, values, expected, "the generator")
     return values
 
 
 def _for_discriminator(generator: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
     """G's tensors of the same name and shape, except its readout."""
-    values, readout = {}, network.readout if isinstance(network, StagedNetwork) else ()
+    values, readout = {}, _readout(network)
     for name, tensor in tensors_of(network).items():
         if name not in generator or name.startswith(readout):
             continue
@@ -127,13 +129,20 @@ def _for_discriminator(generator: dict[str, Tensor], network: nn.Module) -> dict
     return values
 
 
-def _with_classes_adapted(stored: Stored, network: Any, experiment: Experiment) -> dict[str, Tensor]:
+def _readout(network: nn.Module) -> tuple[str, ...]:
+    """A plain module may well have a layer called `readout`, which declares nothing."""
+    prefixes = NetworkOptions(network).readout
+    return prefixes if isinstance(prefixes, tuple) else ()
+
+
+def _with_classes_adapted(stored: StoredModel, network: Any, experiment: Experiment) -> dict[str, Tensor]:
     """Classes keep their rows by name, and new ones start from the row of "no class", which stays last."""
-    table = getattr(network, "label_table", None)
+    table = NetworkOptions(network).label_table
     if table is None or table not in stored.tensors:
         return stored.tensors
     rows, classes = stored.tensors[table], experiment.data.conditioner.classes
-    old: Sequence[str] = stored.card["conditioner"]["arguments"].get("class_names", ()) if stored.card else ()
+    conditioner = stored.stated("conditioner")
+    old: Sequence[str] = conditioner["arguments"].get("class_names", ()) if conditioner else ()
     new = experiment.data.info.class_names[:classes]
     if len(rows) == classes + 1 and not (old and new and tuple(old) != tuple(new)):
         return stored.tensors

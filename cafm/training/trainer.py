@@ -9,9 +9,11 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from cafm.core.contracts.options import ConditionerOptions
 from cafm.core.contracts.training import GENERATOR, Batch
 from cafm.core.state_dicts import allocate, cast, tensors_of
 from cafm.derivatives import attention
+from cafm.models.files import EXTRAS
 from cafm.models.model import Model
 from cafm.parallel.layout import Layout
 from cafm.parallel.sharded import local
@@ -67,6 +69,10 @@ class Trainer:
         self.model = Model(
             average, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling
         )
+        start = experiment.start
+        self.extras = (
+            {EXTRAS + name: t.clone() for name, t in start.extras.items()} if start and not resuming else {}
+        )
         self._active: str | None = None
 
     def micro_batches(self, step: int, fields: TensorDict) -> Iterator[Batch]:
@@ -76,8 +82,8 @@ class Trainer:
         for index, part in enumerate(parts, start=self.world.rank * self.accumulation):
             reseed(device, self.run.seed, step, index)
             x, condition = self.data.prepare(part, device)
-            if self.layout.compiled and hasattr(self.data.conditioner, "padded"):
-                condition = self.data.conditioner.padded(condition)
+            if self.layout.compiled and (padded := ConditionerOptions(self.data.conditioner).padded):
+                condition = padded(condition)
             t, target = self.run.draw_times(len(x), device)
             noise = torch.empty_like(x).normal_(std=self.noise_scale)
             yield Batch(x.to(self.dtype), noise.to(self.dtype), t, condition, target, self.noise_scale)
@@ -119,6 +125,6 @@ class Trainer:
         groups = {name: player.state() for name, player in self.players.items()}
         if isinstance(self.run.objective, nn.Module):
             groups["objective"] = tensors_of(self.run.objective)
-        return {
+        return self.extras | {
             f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()
         }

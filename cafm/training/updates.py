@@ -3,13 +3,15 @@
 from collections import Counter
 from typing import Any
 
+from cafm.core.contracts.options import ScheduleOptions
+
 WINDOWS, WINDOW = 200, 1000  # the stretches of steps that are looked at, in a run too long to count
 
 
 def count_updates(schedule: Any, steps: int) -> Counter[str]:
     """Ask the schedule, or else count. The result is an estimate unless `is_exact`."""
-    if hasattr(schedule, "updates"):
-        return +Counter(schedule.updates(steps))
+    if updates := ScheduleOptions(schedule).updates:
+        return +Counter(updates(steps))
     if is_exact(schedule, steps):
         return Counter(map(schedule, range(steps)))
     starts = ((steps - WINDOW) * window // (WINDOWS - 1) for window in range(WINDOWS))
@@ -18,4 +20,4 @@ def count_updates(schedule: Any, steps: int) -> Counter[str]:
 
 
 def is_exact(schedule: Any, steps: int) -> bool:
-    return hasattr(schedule, "updates") or steps <= WINDOWS * WINDOW
+    return bool(ScheduleOptions(schedule).updates) or steps <= WINDOWS * WINDOW

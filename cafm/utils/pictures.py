@@ -44,7 +44,7 @@ def grid(samples: Tensor, columns: int | None = None) -> Image.Image:
 def to_bytes(images: Tensor, rounding: Rounding = "nearest") -> Tensor:
     """[−1, 1] → uint8. Each rule keeps its authors' order of operations, which decides the ties."""
     images = images.float().nan_to_num()
-    if rounding == "half_up":  # SiT
+    if rounding == "half_up":
         return (127.5 * images + 128).clamp(0, 255).to(torch.uint8)
     levels = ((images + 1) / 2 * 255).clamp(0, 255)
-    return (levels.round() if rounding == "nearest" else levels).to(torch.uint8)  # JiT, AFM
+    return (levels.round() if rounding == "nearest" else levels).to(torch.uint8)

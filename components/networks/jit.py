@@ -1,6 +1,6 @@
 """JiT (Li and He, 2025), and the discriminator that the CAFM paper makes of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import cafm
 from cafm.components.networks.layers import Attention, Block, FinalLayer, Norm, geometric_rates, make_norm
-from cafm.components.networks.transformer import Transformer, common_arguments
+from cafm.components.networks.transformer import Transformer
 from cafm.core.contracts.flow import Output, Prediction
 from cafm.core.network import Carry, Stage, initialize_all
 from cafm.utils.errors import UsageError, require
@@ -105,20 +105,6 @@ class JiT(Transformer):
         if self.scalar:
             return self.proj_out(h[:, 0])[:, 0]
         return self.unpatchify(self.final_layer(h[:, self.in_context_posemb.shape[1] :], c))
-
-    @classmethod
-    def recognize(cls, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        if "x_embedder.proj1.weight" not in tensors:
-            return None
-        found = common_arguments(tensors, tensors["x_embedder.proj1.weight"])
-        dimensions = (found["depth"], found["width"], len(tensors["x_embedder.proj1.weight"]))
-        return found | {
-            "size": next((size for size, preset in SIZES.items() if preset == dimensions), None),
-            "bottleneck": dimensions[2],
-            "heads": found["width"] // len(tensors["blocks.0.attn.q_norm.weight"]),
-            "context_tokens": tensors["in_context_posemb"].shape[1],
-            "prediction": "data",
-        }
 
 
 class _SwiGLU(nn.Module):

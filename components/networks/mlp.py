@@ -22,6 +22,7 @@ class MLP(StagedNetwork):
     readout = ("readout_layer.",)
     label_table = "label_embedding.weight"
     floor = FLOOR
+    target_tensors = ("span_embedding.",)
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """SiT (Ma et al., 2024), and the discriminator that the CAFM paper makes of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import cafm
 from cafm.components.networks.layers import Attention, Block, FinalLayer, Norm, make_norm
-from cafm.components.networks.transformer import Transformer, common_arguments
+from cafm.components.networks.transformer import Transformer
 from cafm.core.contracts.flow import Output, Prediction
 from cafm.core.network import Carry, Stage, initialize_all
 from cafm.utils.errors import UsageError
@@ -81,18 +81,6 @@ class SiT(Transformer):
         if self.scalar:
             return self.final_layer(h[:, 0])[:, 0]
         return -self.unpatchify(self.final_layer(h, c))[:, : self.channels]  # its velocity is by τ = 1 − t
-
-    @classmethod
-    def recognize(cls, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        if "x_embedder.proj.weight" not in tensors:
-            return None
-        found = common_arguments(tensors, tensors["x_embedder.proj.weight"])
-        outputs = len(tensors.get("final_layer.linear.weight", ()))
-        return found | {
-            "size": next((s for s, dims in SIZES.items() if dims == (found["depth"], found["width"])), None),
-            "unused_channels": outputs == 2 * found["patch"] ** 2 * found["shape"][0],
-            "prediction": "velocity",
-        }
 
 
 class _MLP(nn.Module):

@@ -1,8 +1,7 @@
 """What SiT and JiT have in common: patches, positions, conditioning and fresh weights."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +16,8 @@ class Transformer(StagedNetwork):
     readout = ("final_layer.",)
     label_table = "y_embedder.embedding_table.weight"
     floor = FLOOR
+    target_tensors = ("span_embedder.",)
+    incidental = ("shortcut",)
     pos_embed: Tensor
 
     def __init__(
@@ -95,18 +96,3 @@ class Transformer(StagedNetwork):
 _DISCRIMINATOR_HEADS = ("final_layer.1.", "proj_out.1.")
 _STARTS_AT_ZERO = ("adaLN_modulation", "final_layer.linear", "span_embedder.mlp.2")
 _STARTS_SMALL = ("t_embedder", "y_embedder", "span_embedder", "dis_embed", "in_context_posemb")
-
-
-def common_arguments(tensors: Mapping[str, Tensor], patch_weight: Tensor) -> dict[str, Any]:
-    """What the shapes of either network's state dict reveal. Public checkpoints are for square images."""
-    _, channels, patch, _ = patch_weight.shape
-    _, tokens, width = tensors["pos_embed"].shape
-    side = math.isqrt(tokens) * patch
-    return {
-        "shape": (channels, side, side),
-        "classes": len(tensors["y_embedder.embedding_table.weight"]) - 1,
-        "output": "field" if "final_layer.linear.weight" in tensors else "scalar",
-        "patch": patch,
-        "width": width,
-        "depth": 1 + max(int(name.split(".")[1]) for name in tensors if name.startswith("blocks.")),
-    }

@@ -5,7 +5,7 @@ stages, so the sequences are put together here, for whole batches.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -186,16 +186,6 @@ class ZImage(StagedNetwork):
         """For `cafm.check`: captions of unequal lengths."""
         mask = torch.arange(count) <= torch.arange(count)[:, None]
         return TensorDict(text=torch.randn(count, count, self.text_width), mask=mask, batch_size=[count])
-
-    @staticmethod
-    def arguments_from(config: Mapping[str, Any]) -> dict[str, Any]:
-        """The constructor's arguments for the `config.json` of a diffusers transformer."""
-        require(
-            len(config["all_patch_size"]) == 1 and not config.get("siglip_feat_dim"),
-            "Variants of Z-Image with several patch sizes or with image inputs are not supported.",
-        )
-        known = {ours: config[theirs] for ours, theirs in CONFIG_NAMES.items()}
-        return {**known, "patch": config["all_patch_size"][0], "padding": 32}
 
 
 def _adapted(blocks: nn.ModuleList, arguments: Any) -> nn.ModuleList:

@@ -174,3 +174,25 @@ def test_the_component_reference_is_current(monkeypatch):
     ours = {name: c for name, c in registry.components().items() if c.cls.__module__.startswith("cafm.")}
     monkeypatch.setattr(registry, "_COMPONENTS", ours)
     assert (ROOT / "docs" / "components.md").read_text(encoding="utf-8") == as_markdown() + "\n"
+
+
+@pytest.mark.parametrize(
+    ("base", "attributes", "message"),
+    [
+        ("Frechet", {"higher_is_better": "yes"}, "`higher_is_better` must be True or False"),
+        ("Frechet", {"needs": "moments"}, "`needs` must be a list"),
+        ("Euler", {"adjustable": ("stepz",)}, "constructor lacks"),
+        ("Words", {"padded": 3}, "`padded` must be a method"),
+        ("Pixels", {"compress_and_encode": lambda self, x: x.float()}, "equal its two steps"),
+        ("MLP", {"label_table": "absent"}, "not in its state dict"),
+        ("MLP", {"any_size": 1}, "`any_size` must be True or False"),
+        ("JiTFamily", {"network": "Absent"}, "registered network"),
+        ("JiTFamily", {"format": None}, "go together"),
+    ],
+)
+def test_optional_attributes_are_checked(base, attributes, message, monkeypatch):
+    monkeypatch.setattr(registry, "_COMPONENTS", registry.components())
+    found = registry.find(base)
+    cls = cafm.register(found.kind)(type("Declaring", (found.cls,), attributes | {"__module__": __name__}))
+    with pytest.raises(cafm.UsageError, match=message):
+        cafm.check(cls)

@@ -64,7 +64,7 @@ def test_sits_layout_with_and_without_its_unused_channels(tmp_path):
     assert main(["export", str(source), "--format=sit", f"--out={tmp_path}/two.pt", "--unused-channels"]) == 0
     assert main(["export", str(source), "--format=sit", f"--out={tmp_path}/one.pt"]) == 0
     torch.testing.assert_close(torch.load(tmp_path / "two.pt"), load_file(source), rtol=0, atol=0)
-    assert not read_weights(tmp_path / "one.pt").network["arguments"]["unused_channels"]
+    assert not read_weights(tmp_path / "one.pt").arguments["unused_channels"]
 
 
 @pytest.mark.parametrize(

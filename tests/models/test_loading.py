@@ -2,6 +2,7 @@ import argparse
 import json
 import logging
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ from safetensors.torch import save_file
 import cafm
 from cafm import UsageError
 from cafm.cli import main
+from cafm.core.contracts.family import Checkpoint
 from cafm.core.generator import interpolate
 from cafm.core.registry import spec_of
 from cafm.core.state_dicts import tensors_of
-from cafm.models.torch_files import recognize
+from cafm.models.families import interpret
 from tests.helpers import (
     FIXTURES,
     ON_DIGITS,
@@ -67,9 +69,9 @@ def test_public_layouts_give_the_published_velocity(tmp_path, name, layout):
 def test_a_standard_size_is_inferred_from_the_shapes(name, size, patch):
     with torch.device("meta"):
         tensors = cafm.make(name, shape=(4, 64, 64), classes=7, size=size, patch=patch).state_dict()
-    found = recognize("file", tensors)
+    found = interpret(Checkpoint(Path("file"), tensors)).card["network"]
     assert found["component"] == name
-    assert {"size": size, "patch": patch, "shape": (4, 64, 64), "classes": 7}.items() <= found[
+    assert {"size": size, "patch": patch, "shape": [4, 64, 64], "classes": 7}.items() <= found[
         "arguments"
     ].items()
 
@@ -145,7 +147,7 @@ def test_the_papers_jit_file_post_trains_a_public_checkpoint(tmp_path):
     trainer = trainer_for("gin/jit_h16.gin", *overrides, f"Run.discriminator_init={authors}")
     loaded = tensors_of(trainer.players["discriminator"].model.network)
     assert all(loaded[name].equal(tensor) for name, tensor in parity("JiT", "discriminator").items())
-    with pytest.raises(UsageError, match="do not fit the discriminator"):
+    with pytest.raises(UsageError, match="holds a generator"):
         trainer_for("gin/jit_h16.gin", *overrides, f"Run.discriminator_init={tmp_path}/checkpoint-last.pth")
 
 

@@ -6,7 +6,6 @@ import torch
 
 import cafm
 from cafm.core.registry import rebuild, spec_of
-from cafm.models.sampling import named_protocol
 from cafm.utils.pictures import to_bytes
 from tests.gaussians import gaussian_model
 
@@ -14,7 +13,7 @@ IMAGENET = cafm.make("Labels", classes=1000)
 
 
 def test_a_protocol_survives_json():
-    sampling = named_protocol("jit", (3, 512, 512)).replace(
+    sampling = cafm.make("Sampling", protocol="jit", noise_scale=2.0).replace(
         sampler=cafm.make("Euler", shift=2), interval=(0.1, 0.8)
     )
     again = rebuild(json.loads(json.dumps(spec_of(sampling).to_json())))

@@ -17,7 +17,6 @@ from cafm.core.generator import Generator
 from cafm.core.registry import make, spec_of
 from cafm.models.model import Model
 from cafm.models.noise import Noise
-from cafm.models.sampling import named_protocol
 from cafm.parallel.world import default_device
 from cafm.utils.errors import require
 from cafm.utils.precision import arithmetic
@@ -83,7 +82,7 @@ def random_model(name: str, device: torch.device) -> Model:
     with seeded(device, "bench"), device:  # a fresh network gives zero, and any two samplers would agree
         network = perturbed(make(family, shape=shape, classes=CLASSES, size=size, patch=patch), std=0.02)
     generator, labels = Generator(network, make("Linear")), make("Labels", classes=CLASSES)
-    return Model(generator, shape, make("Pixels"), labels, named_protocol(family.lower(), shape))
+    return Model(generator, shape, make("Pixels"), labels, make("Sampling", protocol=family.lower()))
 
 
 @torch.no_grad()

@@ -56,14 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("latents").add_argument
-    add("--vae", nargs="?", const=True, metavar="MODEL", help="store latents (default: SiT's sd-vae-ft-mse)")
+    add("--vae", nargs="?", const=True, metavar="MODEL", help="store latents (default: sd-vae-ft-mse)")
     add("--vae-subfolder", metavar="NAME")
     add("--vae-scale", type=float, metavar="X", help="as the run's VAE.scale (default: the VAE's own)")
     add("--vae-shift", type=float, metavar="X", help="as the run's VAE.shift (default: the VAE's own)")
     add(
         "--pipeline",
         metavar="MODEL",
-        help="store latents for this Z-Image folder or Hub name, instead of --vae",
+        help="store latents for this pipeline's folder or Hub name, instead of --vae",
     )
     add(
         "--encode-captions",
@@ -95,7 +95,7 @@ def run(options: argparse.Namespace) -> None:
     settings = {f.name: getattr(options, f.name) for f in fields(Options) if hasattr(options, f.name)}
     codec = make("VAE", **vae) if options.vae else None
     if options.pipeline:
-        card = describe(options.pipeline)
+        _, card = describe(options.pipeline)
         codec = rebuild(card["codec"])
         settings["conditioner"] = rebuild(card["conditioner"]) if options.encode_captions else None
     manifest = pack(options.source, options.out, Options(codec=codec, **settings))

@@ -1,4 +1,4 @@
-"""Draw samples from a run, a public checkpoint, or a Z-Image folder or Hub name.
+"""Draw samples from a run, a public checkpoint, or a pipeline's folder or Hub name.
 
 Sample i depends only on the seed, i and its class or prompt, whatever the batch or the number of ranks.
 Repeating a command resumes it. For several GPUs: torchrun --nproc-per-node=8 -m cafm sample ...
@@ -38,7 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["grid", "png", "npz"],
         help="grid.png alone, or with PNG files (the default), or with ADM's samples.npz",
     )
-    add("--size", type=positive, nargs="+", metavar="N", help="for Z-Image: a side, or a width and a height")
+    add(
+        "--size",
+        type=positive,
+        nargs="+",
+        metavar="N",
+        help="if the model allows it: a side, or a width and a height",
+    )
 
     add = parser.add_argument_group("what to draw").add_mutually_exclusive_group().add_argument
     several: dict = {"nargs": "+", "action": "extend"}
@@ -89,17 +95,18 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _conditions(model: "Model", options: argparse.Namespace, listed: list[str]) -> list["Condition"]:
-    from cafm.core.registry import find
+    from cafm.core.contracts.options import ConditionerOptions
 
     asked, classes = listed or options.prompt or options.classes, model.conditioner.classes
+    takes_prompts = ConditionerOptions(model.conditioner).takes_prompts
     if not asked:
         count = options.count or (8 * classes if 3 < classes <= 20 else 64)
         return model.sampling.conditions(model.conditioner, count, options.seed)
     require(
-        not (options.prompt and classes and isinstance(model.conditioner, find("Labels").cls)),
+        not (options.prompt and classes and takes_prompts is False),
         "This model takes classes, not prompts. Use --class.",
     )
-    if options.classes and hasattr(model.conditioner, "class_prompts"):
+    if options.classes and takes_prompts:
         require(all(name.isdecimal() for name in asked), "This model takes text. Use --prompt.")
         asked = [int(name) for name in asked]
     model.conditioner.parse(asked)  # a misspelt class is reported even if its turn never comes

@@ -30,15 +30,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
     group.add_argument(
         "--interpolant", metavar="NAME", help="the path of a bare state dict: Linear, GVP or VP"
     )
-    group.add_argument(
-        "--pipeline", metavar="MODEL", help="where a Z-Image run's VAE and text encoder now are"
-    )
+    group.add_argument("--pipeline", metavar="MODEL", help="where a run's VAE and text encoder now are")
     group.add_argument("--device", help="by default a GPU if there is one")
     group.add_argument("--batch", type=positive, metavar="N", help="samples at once on each rank")
 
     group = parser.add_argument_group("sampling", "Each defaults to what the model carries.")
     group.add_argument("--seed", type=int, default=0)
-    group.add_argument("--protocol", choices=["default", "sit", "jit"], help="start from this set of choices")
+    group.add_argument("--protocol", metavar="NAME", help="start from these choices: default, or a family's")
     group.add_argument("--sampler", metavar="NAME", help="e.g. Euler, Heun or 'EulerMaruyama(strength=0.5)'")
     group.add_argument("--steps", type=positive, metavar="N")
     group.add_argument("--shift", type=float, help="above 1, more of the steps are spent near the noise")
@@ -99,15 +97,16 @@ def chosen_device(options: argparse.Namespace, default: "torch.device") -> "torc
 
 def load_model(path: str, options: argparse.Namespace, device: "torch.device | str") -> "Model":
     """With the sampling choices of the command line, except for the guidance scale."""
-    import cafm
+    from cafm.core.contracts.options import SamplerOptions
     from cafm.core.registry import make, spec_of
+    from cafm.models.load import load
 
     pairs = (setting.partition("=") for setting in options.network)
     interpolant = component("interpolant", options.interpolant) if options.interpolant else None
-    model = cafm.load(
+    model = load(
         path, device, options.pipeline, interpolant, **{name: _literal(value) for name, _, value in pairs}
     )
-    discrete = getattr(model.sampling.sampler, "discrete", False)
+    discrete = SamplerOptions(model.sampling.sampler).discrete
     if options.protocol:
         trained = model.sampling.noise_scale_for(model.shape)  # it belongs to the weights, not to a protocol
         model.sampling = make("Sampling", protocol=options.protocol, noise_scale=trained)
@@ -118,7 +117,7 @@ def load_model(path: str, options: argparse.Namespace, device: "torch.device | s
         changes["sampler"] = make(spec.name, **{**spec.arguments, **stepping})
     model = model.with_sampling(**changes)
     require(
-        getattr(model.sampling.sampler, "discrete", False) == discrete,
+        SamplerOptions(model.sampling.sampler).discrete == discrete,
         f"{path} works in {'discrete' if discrete else 'continuous'} time, "
         f"unlike the sampler {type(model.sampling.sampler).__name__}. Keep the model's own.",
     )

@@ -49,6 +49,7 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluation_of(options: argparse.Namespace) -> "Evaluation":
+    from cafm.core.contracts.options import ExtractorOptions
     from cafm.core.registry import components, make
 
     names = [_spelt(name) if _spelt(name) in METRIC_OF_SCORE else name for name in options.metrics or ()]
@@ -64,7 +65,7 @@ def evaluation_of(options: argparse.Namespace) -> "Evaluation":
     extractor = component("extractor", wanted) if wanted else None
     for name in distances:
         require(
-            getattr(extractor, "distance", None) == name,
+            ExtractorOptions(extractor).distance == name,
             f"{name} needs the extractor {EXTRACTOR_OF_DISTANCE[name]}, not {wanted}. Score once with each.",
         )
     metrics = [component("metric", text) for text in dict.fromkeys(METRIC_OF_SCORE.get(n, n) for n in names)]

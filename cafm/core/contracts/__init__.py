@@ -1,9 +1,10 @@
 """What each kind of component promises. Everywhere, t = 0 is data and t = 1 is noise.
 
 Components draw random numbers from torch's default generator, which the loop seeds for each micro-batch.
+`options.py` lists the attributes that a component may leave out.
 """
 
-from cafm.core.contracts import data, evaluation, flow, sampling, training
+from cafm.core.contracts import data, evaluation, family, flow, sampling, training
 
 KINDS: dict[str, type] = {
     **flow.KINDS,
@@ -11,6 +12,7 @@ KINDS: dict[str, type] = {
     **data.KINDS,
     **sampling.KINDS,
     **evaluation.KINDS,
+    **family.KINDS,
 }
 
 # What the run passes to a constructor, and a gin file therefore does not.

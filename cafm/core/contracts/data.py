@@ -67,14 +67,7 @@ class Source(Protocol):
 
 @runtime_checkable
 class Codec(Protocol):
-    """Translates between samples and the space in which the flow lives.
-
-    Two methods are optional: `compress_and_encode(x)`, a shortcut for samples that are not stored compressed,
-    and `signature()`, the JSON values in which shards and a run must agree (by default, all arguments).
-    A codec or a conditioner may list under `inherited` the parameters that a run takes over from its INIT.
-    A codec may list under `inferred` those that it works out itself when they are None; they are stored as
-    its attributes of the same names give them. `digest` identifies its weights in samples and scores.
-    """
+    """Translates between samples and the space in which the flow lives."""
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of one encoded sample."""
@@ -93,9 +86,7 @@ class Codec(Protocol):
 class Conditioner(Protocol):
     """Turns a batch's raw fields into the networks' condition.
 
-    Its constructor receives those of `classes`, `class_names` and `empty_classes` that it names. One with a
-    `signature()` may find its own work in the fields: "features" (B, L, width), padded, and their number,
-    "tokens" (B,).
+    Its constructor receives those of `classes`, `class_names` and `empty_classes` that it names.
     """
 
     classes: int  # what the networks are built for

@@ -34,9 +34,7 @@ class Features:
 class Extractor(Protocol):
     """uint8 images (B, C, H, W), or floats (B, ...) → "vectors" (B, features), on the samples' device.
 
-    It may also give "logits", "predictions" and "spatial" (B, features). All else is optional:
-    `distance` names the Fréchet distance, `metrics` names the default metrics, `fit(reference)` is called
-    first, and `digest` identifies the weights, without which features are not cached.
+    It may also give "logits", "predictions" and "spatial" (B, features).
     """
 
     def __call__(self, samples: Tensor) -> dict[str, Tensor]: ...
@@ -44,11 +42,7 @@ class Extractor(Protocol):
 
 @runtime_checkable
 class Metric(Protocol):
-    """(generated features, reference features) → named numbers.
-
-    Optional attributes: `needs` and `needs_reference` name the fields of `Features` that must be there,
-    and `higher_is_better` says which way its numbers rank models.
-    """
+    """(generated features, reference features) → named numbers."""
 
     def __call__(self, generated: Features, reference: Features) -> dict[str, float]: ...
 

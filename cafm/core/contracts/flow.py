@@ -39,8 +39,6 @@ class Network(Protocol):
 
     Its constructor receives those of `shape`, `classes`, `output` ("field" or "scalar") and `target_time`
     that it names. With `target_time`, `forward` gets the time (B,) at which a step ends as a fourth argument.
-    An attribute `prediction` says what a generator's output is; without one it is the velocity dx/dt.
-    One that predicts the data may declare JiT's `floor`, the least σ by which its prediction is divided.
     """
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict) -> Tensor: ...

@@ -30,11 +30,7 @@ def value_at(setting: float | Curve, step: int) -> float:
 
 @runtime_checkable
 class Schedule(Protocol):
-    """step (from 0) → the name of the player that it updates. A pure function.
-
-    An optional `updates(steps)` gives each player's number of updates in that many steps. Without it, the
-    numbers that a very long run announces are estimates.
-    """
+    """step (from 0) → the name of the player that it updates. A pure function."""
 
     def __call__(self, step: int) -> str: ...
 
@@ -78,8 +74,7 @@ class Objective(Protocol):
     """Names the players' models, and gives one player's losses. The loop owns the backward pass.
 
     Only the model of `player` has trainable parameters during the call.
-    With the attribute `discrete = True` it gets a target time for each sample. If it is an `nn.Module`,
-    its buffers are saved in checkpoints.
+    If it is an `nn.Module`, its buffers are saved in checkpoints.
     """
 
     def models(self, build: NetworkBuilder) -> dict[str, nn.Module]: ...

@@ -14,6 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from cafm.core.contracts.data import Codec, Conditioner
+from cafm.core.contracts.options import CodecOptions
 from cafm.data.buckets import bucket_sizes
 from cafm.data.checksums import Checksum, header_with
 from cafm.data.images import MAX_PIXELS, Unreadable
@@ -95,7 +96,7 @@ class Packer:
         }
         if scaling.ranges:
             preprocessing["ranges"] = {kind: list(bounds) for kind, bounds in sorted(scaling.ranges.items())}
-        if not getattr(options.codec, "flip", True):
+        if not CodecOptions(options.codec).flip:
             preprocessing["mirrored"] = False
         codec = signature_of(options.codec) if options.codec else None
         self.manifest = Manifest(shape, names, [], plan.captioned > 0, preprocessing, codec)

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from cafm.core.contracts.data import Condition
+from cafm.core.contracts.options import ConditionerOptions
 from cafm.evaluation.cache import digest
 from cafm.evaluation.identity import DECODER_WEIGHTS, has_digest, model_digest, parts_of, protocol_of
 from cafm.evaluation.sampling.record import GRID, NAME, Format, Record
@@ -52,7 +53,7 @@ def write_samples(
         protocol=protocol_of(model) | _chosen(model, conditions, seed),
         conditions=digest(*conditions) if labels is None else digest(labels),
         labels=None if labels is None else labels.tolist(),
-        class_names=list(getattr(model.conditioner, "class_names", ())),
+        class_names=list(ConditionerOptions(model.conditioner).class_names),
         parts=parts_of(model),
     )
     store = ImageStore(folder, record) if format == "png" else ArchiveStore(folder, record)

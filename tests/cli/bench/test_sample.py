@@ -7,7 +7,7 @@ import cafm
 from cafm.cli.bench.sample import compare, describe, random_model
 from tests.helpers import CPU
 
-PARITY = Path(__file__).parents[1] / "fixtures" / "parity"
+PARITY = Path(__file__).parents[2] / "fixtures" / "parity"
 
 
 @pytest.mark.parametrize(

@@ -80,8 +80,7 @@ def test_a_run_must_agree_with_the_trainer_of_its_init(tmp_path, name, arguments
     ("name", "arguments", "message"),
     [
         ("SiT", {"model": "DiT-XL/2"}, "a model of DiT"),
-        ("SiT", {"model": "SiT-B/2", "path_type": "linear", "prediction": "v", "proj_coeff": 0.5}, "of REPA"),
-        ("SiT", SIT | {"path_type": "cosine"}, "the path 'cosine'"),
+        ("SiT", {"path_type": "edm"}, "the path 'edm'"),
         ("SiT", SIT | {"prediction": "score"}, "the prediction 'score'"),
         ("SiT", SIT | {"prediction": "noise"}, "no velocity at t = 1"),
         ("SiT", {"model": "MDT-XL/2"}, "calls it MDT"),
@@ -100,7 +99,6 @@ def test_what_cafm_cannot_compute_is_refused(tmp_path, name, arguments, message)
     [
         ("DiT-XL-2-256x256.pt", [], (), "DiT"),
         ("xl2_2nfe_guided.pth", [], (), "AFM"),
-        ("a.pt", ["projectors.0.0.weight"], (), "REPA"),
         ("a.pt", ["t_tgt_embedder.mlp.0.weight"], (), "AFM"),
         ("a.pt", [], "t_embedder", "AFM"),
     ],
@@ -138,5 +136,5 @@ def test_a_file_that_says_nothing_is_judged_by_its_output_for_pure_noise(tmp_pat
     assert "If its path is GVP or VP" in caplog.text
     with pytest.raises(UsageError, match="behaves like a model of the Linear path"):
         cafm.load(linear, interpolant=cafm.make("GVP"), heads=2)
-    with pytest.raises(UsageError, match="may be a model of DiT or REPA"):
+    with pytest.raises(UsageError, match="may be a model of DiT"):
         cafm.load(noise, heads=2)

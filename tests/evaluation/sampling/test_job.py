@@ -112,7 +112,7 @@ def test_samples_that_are_not_finite_are_never_saved(tmp_path):
 
 
 def test_a_stored_folder_of_version_1_opens(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "samples-v1", tmp_path / "samples")
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "samples-v1", tmp_path / "samples")
     samples = open_samples(str(tmp_path / "samples"), None, None, 0)
     assert (samples.count, samples.shape, samples.labels.tolist()) == (2, (3, 4, 4), [0, 1])
     assert samples.protocol["sampler"] == "Euler(steps=2, shift=1)"

@@ -1,0 +1,209 @@
+"""The optional attributes of each kind of component, with the defaults of one that leaves them out.
+
+The machinery reads them through these classes only, as in `NetworkOptions(network).prediction`, and
+`cafm.check` tests them against the annotations here.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from cafm.core.contracts.flow import Prediction
+
+Method = Callable[..., Any] | None
+
+
+class ComponentOptions:
+    """Of any component. Each lists parameters of its constructor.
+
+    adjustable: may change when a run resumes.
+    inherited: a run takes them over from the codec or the conditioner of its INIT.
+    inferred: worked out by the component when they are None, and stored as its attributes of these names.
+    locations: say where weights lie, and may change as long as `signature()` does not.
+    incidental: do not affect what a stored model computes.
+    """
+
+    adjustable: Sequence[str] = ()
+    inherited: Sequence[str] = ()
+    inferred: Sequence[str] = ()
+    locations: Sequence[str] = ()
+    incidental: Sequence[str] = ()
+
+    def __init__(self, component: Any) -> None:
+        """`component` is an instance or a class."""
+        self._component = component
+
+    def __getattribute__(self, name: str) -> Any:
+        default = object.__getattribute__(self, name)
+        return default if name.startswith("_") else getattr(self._component, name, default)
+
+
+class InterpolantOptions(ComponentOptions):
+    """stop: the time at which samplers end, for a path whose velocity is infinite at t = 0."""
+
+    stop: float = 0.0
+
+
+class TimeSamplerOptions(ComponentOptions):
+    """steps: the number of equal jumps that it trains, which the sampler must then take too."""
+
+    steps: int | None = None
+
+
+class NetworkOptions(ComponentOptions):
+    """prediction: what a generator's output is.
+    floor: the least σ by which a prediction of the data is divided.
+    timed: False if it ignores t, so that it can only learn a single jump.
+    any_size: whether one set of weights serves images of every height and width.
+    patch: with `any_size`, the number that must divide both.
+    readout: prefixes of G's tensors that D never starts from.
+    target_tensors: prefixes of the tensors that only `target_time` adds, which INIT may lack.
+    label_table: the tensor with a row for each class, and a last for "no class".
+    set_by_size: the parameters that its parameter `size` fills in.
+    initialize(name, tensor): fills one entry of the state dict. The network is then built on the meta device.
+    example_condition(count): a condition for `cafm.check`, if it takes no class labels.
+    """
+
+    prediction: Prediction = "velocity"
+    floor: float = 0.0
+    timed: bool = True
+    any_size: bool = False
+    patch: Any = None
+    readout: tuple[str, ...] = ()
+    target_tensors: tuple[str, ...] = ()
+    label_table: str | None = None
+    set_by_size: Sequence[str] = ()
+    initialize: Method = None
+    example_condition: Method = None
+
+
+class ObjectiveOptions(ComponentOptions):
+    """discrete: whether it trains jumps, and so needs a target time for each sample."""
+
+    discrete: bool = False
+
+
+class ScheduleOptions(ComponentOptions):
+    """updates(steps): each player's number of updates. Without it, a very long run announces estimates."""
+
+    updates: Method = None
+
+
+class SourceOptions(ComponentOptions):
+    """name: what messages call it."""
+
+    name: str | None = None
+
+
+class EncoderOptions(ComponentOptions):
+    """Of codecs and conditioners.
+
+    signature(): the JSON values in which packed shards and a run must agree; by default, all arguments. A
+        conditioner with one may find its stored work in the fields "features" (B, L, width) and "tokens" (B,).
+    weights_name: the folder or Hub name of its pretrained network.
+    """
+
+    signature: Method = None
+    weights_name: str | None = None
+
+
+class CodecOptions(EncoderOptions):
+    """adopt(signature): takes `inferred` values from the signature of packed shards.
+    compress_and_encode(x): a shortcut for samples that are not stored compressed.
+    flip: whether `compress` also stores mirror images.
+    with_decoder(name): the same codec, decoding with another autoencoder.
+    digest: identifies its weights in samples and scores.
+    """
+
+    adopt: Method = None
+    compress_and_encode: Method = None
+    flip: bool = True
+    with_decoder: Method = None
+    digest: str | None = None
+
+
+class ConditionerOptions(EncoderOptions):
+    """class_names: the names of its classes.
+    drawn_classes: the classes that are sampled unless the user asks for others; by default, all.
+    takes_prompts: whether text is a prompt, and not the name of a class.
+    placeholder(count): its largest condition, made without any weights, for estimates of memory.
+    padded(condition): the condition in one of few shapes, for compiled training.
+    """
+
+    class_names: Sequence[str] = ()
+    drawn_classes: Sequence[int] | None = None
+    takes_prompts: bool | None = None
+    placeholder: Method = None
+    padded: Method = None
+
+
+class SamplerOptions(ComponentOptions):
+    """discrete: whether it takes jumps, and tells the field where each one ends.
+    steps: its number of steps.
+    shift: how it bends the grid of times, which exports pass on.
+    """
+
+    discrete: bool = False
+    steps: int | None = None
+    shift: float = 1.0
+
+
+class ExtractorOptions(ComponentOptions):
+    """distance: what the Fréchet distance is called in its space.
+    metrics: the names of its default metrics.
+    fit(reference): called first, with the real samples.
+    digest: identifies its weights. Without it, features are not cached.
+    """
+
+    distance: str = "fd"
+    metrics: Sequence[str] = ("Frechet", "PrecisionRecall", "KernelDistance")
+    fit: Method = None
+    digest: str | None = None
+
+
+class MetricOptions(ComponentOptions):
+    """needs, needs_reference: the fields of `Features` that it reads, of the samples and of the reference.
+    higher_is_better: which way its numbers rank models.
+    """
+
+    needs: Sequence[str] = ()
+    needs_reference: Sequence[str] = ()
+    higher_is_better: bool = False
+
+
+class FamilyOptions(ComponentOptions):
+    """read(checkpoint): a `StoredModel`, or None if the file is not this family's. Families of your own are asked
+        before cafm's, and a subclass before its base.
+    verify(model, interpolant, remedy, **network_arguments): refuses a model whose file does not state its path,
+        and which does not behave as one on the interpolant of that name.
+    pipeline: the class of the diffusers pipelines that it reads.
+    describe(pipeline): the card of such a `Pipeline`.
+    subfolder: where such a pipeline keeps the network.
+    format: its name for `cafm export --format`.
+    export(model): a `FileExport` or a `PipelineExport`.
+    protocols: by name, the `SamplingProtocol`s that it adds to `Sampling.protocol`.
+    """
+
+    read: Method = None
+    verify: Method = None
+    pipeline: str | None = None
+    describe: Method = None
+    subfolder: str = "transformer"
+    format: str | None = None
+    export: Method = None
+    protocols: Mapping[str, Any] = {}
+
+
+OPTIONS: dict[str, type[ComponentOptions]] = {
+    "interpolant": InterpolantOptions,
+    "time_sampler": TimeSamplerOptions,
+    "network": NetworkOptions,
+    "objective": ObjectiveOptions,
+    "schedule": ScheduleOptions,
+    "source": SourceOptions,
+    "codec": CodecOptions,
+    "conditioner": ConditionerOptions,
+    "sampler": SamplerOptions,
+    "extractor": ExtractorOptions,
+    "metric": MetricOptions,
+    "family": FamilyOptions,
+}

@@ -1,0 +1,75 @@
+"""Finds the family that knows a file, a pipeline, an export format or a sampling protocol."""
+
+from dataclasses import replace
+from typing import Any
+
+from cafm.core.contracts.family import Checkpoint, SamplingProtocol
+from cafm.core.contracts.options import FamilyOptions
+from cafm.core.registry import Component, components
+from cafm.core.stored import StoredModel
+from cafm.utils.errors import UsageError, require, suggest
+
+
+def families() -> list[Component]:
+    """Every family in the order of asking: a user's before cafm's, and a subclass before its base."""
+    known = components("family").values()
+    return sorted(known, key=lambda c: (c.cls.__module__.startswith("cafm."), -len(c.cls.__mro__), c.name))
+
+
+def interpret(checkpoint: Checkpoint) -> StoredModel:
+    """Read another project's file through the first family that knows it. Without one, it has no card."""
+    path = checkpoint.path
+    for component in families():
+        family = component.build()
+        try:
+            model = read(checkpoint) if (read := FamilyOptions(family).read) else None
+        except (KeyError, ValueError) as error:
+            raise UsageError(f"{path} looks like a {family.network}, but is incomplete: {error}.") from None
+        if model:
+            return replace(model, files=(path,), family=family)
+    return StoredModel(path, checkpoint.tensors, None, (path,))
+
+
+def verify(model: StoredModel, interpolant: str, remedy: str, **network_arguments: Any) -> None:
+    """Let a model's family test it on `interpolant`, if its file states no path."""
+    if "interpolant" in model.assumed and (test := FamilyOptions(model.family).verify):
+        test(model, interpolant, remedy, **network_arguments)
+
+
+def pipeline_family(kind: object, location: object) -> Any:
+    """The family that reads pipelines of the class `kind`."""
+    known = {FamilyOptions(component.cls).pipeline: component for component in reversed(families())}
+    listed = ", ".join(sorted(filter(None, known)))
+    require(
+        isinstance(kind, str) and kind in known,
+        f"{location} holds a {kind}. Of diffusers' pipelines, cafm reads: {listed}.",
+    )
+    return known[str(kind)].build()
+
+
+def export_family(model: StoredModel, format: str) -> Component:
+    """The family that writes `model` in `format`."""
+    formats = [(name, c) for c in families() if (name := FamilyOptions(c.cls).format)]
+    names = sorted({name for name, _ in formats})
+    require(
+        format in names, f"There is no format {format}.{suggest(format, names)} Formats: {', '.join(names)}."
+    )
+    fitting = {name: c for name, c in reversed(formats) if c.build().network == model.network}
+    wanted = " or ".join(c.build().network for name, c in formats if name == format)
+    hint = f"Use --format {' or '.join(fitting)}." if fitting else "No family exports it."
+    require(
+        format in fitting,
+        f"The network in {model.path} is {model.network or 'unknown'}, not {wanted}. {hint}",
+    )
+    return fitting[format]
+
+
+def sampling_protocol(name: str) -> SamplingProtocol:
+    """The protocol of that name, which is "default" or a family's."""
+    known = {"default": SamplingProtocol()}
+    for component in reversed(families()):
+        known |= FamilyOptions(component.cls).protocols
+    require(
+        name in known, f"There is no protocol {name}.{suggest(name, known)} Protocols: {', '.join(known)}."
+    )
+    return known[name]

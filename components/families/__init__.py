@@ -1,0 +1,1 @@
+"""Lines of public models: how each one's files are read, sampled and exported."""
