@@ -14,7 +14,7 @@ from tensordict import TensorDict
 import cafm
 from cafm.core.contracts.data import Batches, Cursor, DataInfo
 from cafm.data import images
-from cafm.data.batches import Delivery, Tally
+from cafm.data.batches import CorruptSamples, WorkerBatch
 from cafm.data.buckets import Size, bucket_sizes, nearest
 from cafm.data.digest import content_digest, stream_identities
 from cafm.data.images import Unreadable
@@ -86,7 +86,7 @@ class Shards:
         )
 
     def batches(self, cursor: Cursor) -> Batches:
-        tally = Tally(self.max_corrupt, self.info.count)
+        tally = CorruptSamples(self.max_corrupt, self.info.count)
         if self._sizes:
             return bucketed_batches(self._index, self._decoders, self._bucket_of, cursor, self.workers, tally)
         if self._indexed:
@@ -97,7 +97,7 @@ class Shards:
         """Every sample once, in stored order within each bucket. Corrupt samples are counted and left out."""
         for _, samples in groupby(self._samples(), lambda sample: sample.x.shape):
             while chunk := list(islice(samples, batch)):
-                yield Delivery.of(collate(chunk)).fields()
+                yield WorkerBatch.of(collate(chunk)).fields()
 
     def _digest(self) -> str:
         location = self._location
@@ -110,7 +110,7 @@ class Shards:
         return tuple(sorted(set(range(classes)) - self._index.labels)) if self._indexed else ()
 
     def _samples(self) -> Iterator[Sample]:
-        tally = Tally(self.max_corrupt, self.info.count)
+        tally = CorruptSamples(self.max_corrupt, self.info.count)
         pairs = ((self._decoder, record) for record in self._records())
         if self._sizes:
             numbers = self._bucket_of.argsort(kind="stable")

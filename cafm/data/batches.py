@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Delivery:
+class WorkerBatch:
     """What a worker sends for one step. An error travels as a value, which keeps its message short."""
 
     columns: dict[str, Any]
@@ -32,17 +32,17 @@ class Delivery:
     turn: int = 0  # how far a stream has come in its list of shards
 
     @classmethod
-    def of(cls, columns: dict[str, Any], corrupt: Corrupt = (), turn: int = 0) -> "Delivery":
+    def of(cls, columns: dict[str, Any], corrupt: Corrupt = (), turn: int = 0) -> "WorkerBatch":
         """The columns as tensors, and the captions as a list."""
         values = {k: v.tolist() if k == "text" else torch.as_tensor(v) for k, v in columns.items()}
         return cls(values, corrupt, turn=turn)
 
-    def share_memory(self) -> "Delivery":
+    def share_memory(self) -> "WorkerBatch":
         """Torch would do this in a background thread, where a failure loses the batch and hangs the parent."""
         self.columns = {k: v if k == "text" else v.share_memory_() for k, v in self.columns.items()}
         return self
 
-    def pin_memory(self) -> "Delivery":
+    def pin_memory(self) -> "WorkerBatch":
         self.columns = {k: v if k == "text" else v.pin_memory() for k, v in self.columns.items()}
         return self
 
@@ -53,18 +53,18 @@ class Delivery:
         return TensorDict(columns, batch_size=[len(columns["x"])])
 
 
-def deliver(read: Callable[[list[tuple[str, str]]], Delivery]) -> Delivery:
+def deliver(read: Callable[[list[tuple[str, str]]], WorkerBatch]) -> WorkerBatch:
     """Call `read` with an empty list of corrupt samples. In a worker, any failure becomes a message."""
     corrupt: list[tuple[str, str]] = []
     in_worker = get_worker_info() is not None
     try:
         return read(corrupt).share_memory() if in_worker else read(corrupt)
     except UsageError as error:
-        return Delivery({}, corrupt, error.message)
+        return WorkerBatch({}, corrupt, error.message)
     except Exception as error:
         if not in_worker:
             raise
-        return Delivery({}, corrupt, _worker_failure(error))
+        return WorkerBatch({}, corrupt, _worker_failure(error))
 
 
 def _worker_failure(error: Exception) -> str:
@@ -74,7 +74,7 @@ def _worker_failure(error: Exception) -> str:
     )
 
 
-class Tally:
+class CorruptSamples:
     """Counts corrupt samples, and stops the run when they exceed a share of those read."""
 
     def __init__(self, max_share: float, count: int | None) -> None:
@@ -105,7 +105,7 @@ class Tally:
 class Feed:
     """Meets `Batches`, for any iterator of deliveries."""
 
-    def __init__(self, deliveries: Iterator[Delivery], tally: Tally) -> None:
+    def __init__(self, deliveries: Iterator[WorkerBatch], tally: CorruptSamples) -> None:
         self.deliveries, self.tally = deliveries, tally
         self.position: Any = None  # after the last batch that was returned
         self.broken = False
@@ -130,7 +130,7 @@ class Feed:
         self.position, self.broken = self.position_after(delivery), False
         return fields
 
-    def position_after(self, delivery: Delivery) -> Any:
+    def position_after(self, delivery: WorkerBatch) -> Any:
         return None
 
     def state(self) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from cafm.core.contracts.data import Cursor
-from cafm.data.batches import Delivery, Feed, Tally, deliver, loader_options
+from cafm.data.batches import CorruptSamples, Feed, WorkerBatch, deliver, loader_options
 from cafm.data.buckets import BucketOrder
 from cafm.data.images import Unreadable
 from cafm.data.index import Index
@@ -19,7 +19,9 @@ from cafm.utils.randomness import derive_seed
 MEMORY_BYTES = 256 << 20  # data sets up to this size, both stored and decoded, are decoded only once
 
 
-def indexed_batches(index: Index, decoder: Decoder, cursor: Cursor, workers: int, tally: Tally) -> Feed:
+def indexed_batches(
+    index: Index, decoder: Decoder, cursor: Cursor, workers: int, tally: CorruptSamples
+) -> Feed:
     decoded = len(index) * math.prod(decoder.shape) * np.dtype(decoder.dtype).itemsize
     if max(decoded, index.stored_bytes) <= MEMORY_BYTES and not decoder.features:
         steps = RememberedSteps(index, decoder, cursor)
@@ -28,12 +30,17 @@ def indexed_batches(index: Index, decoder: Decoder, cursor: Cursor, workers: int
 
 
 def bucketed_batches(
-    index: Index, decoders: Sequence[Decoder], buckets: np.ndarray, cursor: Cursor, workers: int, tally: Tally
+    index: Index,
+    decoders: Sequence[Decoder],
+    buckets: np.ndarray,
+    cursor: Cursor,
+    workers: int,
+    tally: CorruptSamples,
 ) -> Feed:
     return _from_workers(BucketSteps(index, decoders, buckets, cursor), workers, tally)
 
 
-def _from_workers(steps: "Steps", workers: int, tally: Tally) -> Feed:
+def _from_workers(steps: "Steps", workers: int, tally: CorruptSamples) -> Feed:
     loader = DataLoader(steps, sampler=itertools.count(steps.cursor.step), **loader_options(workers))
     return Feed(iter(loader), tally)
 
@@ -45,8 +52,8 @@ class Steps(Dataset):
         self.index, self.decoder, self.cursor = index, decoder, cursor
         self.order = Order(index.counts, cursor.seed)
 
-    def __getitem__(self, step: int) -> Delivery:
-        return deliver(lambda corrupt: Delivery.of(self.gather(self.choose(step), corrupt), corrupt))
+    def __getitem__(self, step: int) -> WorkerBatch:
+        return deliver(lambda corrupt: WorkerBatch.of(self.gather(self.choose(step), corrupt), corrupt))
 
     def choose(self, step: int) -> np.ndarray:
         share = self.cursor.share

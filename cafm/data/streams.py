@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from cafm.core.contracts.data import Cursor
-from cafm.data.batches import Delivery, Feed, Tally, deliver, loader_options
+from cafm.data.batches import CorruptSamples, Feed, WorkerBatch, deliver, loader_options
 from cafm.data.checksums import HEADER_BYTES, Checksum, check_checksum, stated_checksum
 from cafm.data.images import Unreadable
 from cafm.data.index import check_count
@@ -70,7 +70,7 @@ class Place(NamedTuple):
 
 class StreamFeed(Feed):
     def __init__(
-        self, shards: Sequence[Shard], decoder: Decoder, cursor: Cursor, workers: int, tally: Tally
+        self, shards: Sequence[Shard], decoder: Decoder, cursor: Cursor, workers: int, tally: CorruptSamples
     ) -> None:
         states = [state for state in cursor.saved if state]
         saved = states[cursor.rank] if len(states) == cursor.ranks else None
@@ -86,7 +86,7 @@ class StreamFeed(Feed):
         super().__init__(iter(self.loader), tally)
         self.position = self._position_at(turn)
 
-    def position_after(self, delivery: Delivery) -> dict[str, Any]:
+    def position_after(self, delivery: WorkerBatch) -> dict[str, Any]:
         return self._position_at(max(self.position["turn"], delivery.turn))
 
     def _position_at(self, turn: int) -> dict[str, Any]:
@@ -125,12 +125,12 @@ class Reader:
     def __iter__(self) -> "Reader":
         return self
 
-    def __next__(self) -> Delivery:
+    def __next__(self) -> WorkerBatch:
         return deliver(self._batch)
 
-    def _batch(self, corrupt: list[tuple[str, str]]) -> Delivery:
+    def _batch(self, corrupt: list[tuple[str, str]]) -> WorkerBatch:
         samples = [self._sample(corrupt) for _ in self.stream.cursor.share]
-        return Delivery.of(collate(samples), corrupt, self.place.turn)
+        return WorkerBatch.of(collate(samples), corrupt, self.place.turn)
 
     def _sample(self, corrupt: list[tuple[str, str]]) -> Sample:
         for place, record in itertools.islice(self.records, ATTEMPTS):

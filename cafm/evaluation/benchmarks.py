@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from cafm.evaluation.sampling.prompts import PER_PROMPT, read_json_lines
-from cafm.evaluation.sampling.record import Record
+from cafm.evaluation.sampling.record import SamplingRecord
 from cafm.utils.errors import require
 from cafm.utils.files import read_text, require_not_url
 
@@ -27,12 +27,12 @@ NEVER_SCORED = "partiprompts97.png"
 ONE_FILE = "If its processes wrote several files, give it --res-path FOLDER/dpg.txt."
 
 
-class Row(NamedTuple):
+class BenchmarkRow(NamedTuple):
     benchmark: str
     cells: dict[str, str]
 
 
-def rows_in(path: Path) -> list[Row]:
+def rows_in(path: Path) -> list[BenchmarkRow]:
     """From a scorer's file, or from a folder of `cafm sample` that holds some."""
     require_not_url(path)
     require(path.exists(), f"{path} does not exist.")
@@ -41,12 +41,12 @@ def rows_in(path: Path) -> list[Row]:
     return [_row(file) for file in files]
 
 
-def _row(file: Path) -> Row:
+def _row(file: Path) -> BenchmarkRow:
     dpg = file.suffix != ".jsonl"
     images, scores = _dpg(file) if dpg else _geneval(file)
     folder = file.absolute().parent
-    folder = folder.parent if folder.name == "dpg" and not Record.read(folder) else folder
-    record = Record.read(folder)
+    folder = folder.parent if folder.name == "dpg" and not SamplingRecord.read(folder) else folder
+    record = SamplingRecord.read(folder)
     if record:  # both scorers pass over missing images, and DPG's also over failures
         excused = dpg and (folder / "dpg" / NEVER_SCORED).exists() and NEVER_SCORED not in read_text(file)
         require(
@@ -59,7 +59,7 @@ def _row(file: Path) -> Row:
         "Method": folder.name if record else str(file),
         "CFG": "?" if guidance is None else "No" if guidance == 1 else f"{guidance:g}",
     }
-    return Row("DPG-Bench" if dpg else "GenEval", head | scores | {"Images": str(images)})
+    return BenchmarkRow("DPG-Bench" if dpg else "GenEval", head | scores | {"Images": str(images)})
 
 
 def _geneval(file: Path) -> tuple[int, dict[str, str]]:

@@ -13,10 +13,10 @@ from cafm.core.registry import settings, written
 from cafm.evaluation.cache import digest
 from cafm.evaluation.identity import code_of
 from cafm.evaluation.samples import Generated, Samples
+from cafm.evaluation.scorer import Scorer
 from cafm.evaluation.scores import Scores
 from cafm.evaluation.statistics import compare_statistics
-from cafm.evaluation.stored import Stored, open_samples
-from cafm.evaluation.yardstick import Yardstick
+from cafm.evaluation.stored import SampleLocation, open_samples
 from cafm.models.model import Model
 from cafm.parallel.share import from_every_rank
 from cafm.utils.errors import UsageError, require
@@ -57,12 +57,12 @@ class Evaluation:
         self.reference, self.samples, self.metrics, self.extractor = reference, samples, metrics, extractor
         self.seed, self.every, self.best, self.batch = seed, every, best, batch
         self.reference_rows = reference_rows
-        self._yardsticks: dict[tuple[int, ...], Yardstick] = {}
+        self._scorers: dict[tuple[int, ...], Scorer] = {}
         self._references: dict[tuple[int | None, int | None], Samples] = {}
 
     def check(self, shape: tuple[int, ...], device: torch.device) -> str:
         """Refuse a reference or an extractor that cannot score such samples. Gives the reference's name."""
-        return self._yardstick(shape, device).source.name
+        return self._scorer(shape, device).source.name
 
     def reference_digest(self, shape: tuple[int, ...]) -> str:
         """Identify the reference by its content, as it is read for samples of this shape."""
@@ -73,16 +73,16 @@ class Evaluation:
 
         The result is a digest of all that the scores depend on, apart from the model and its parts.
         """
-        yardstick, samples = self._for_model(model)
-        metrics = [written(metric) + code_of(metric) for metric in yardstick.metrics(samples, self.metrics)]
-        return digest(yardstick.key, model.protocol(), self.samples, self.seed, *metrics)
+        scorer, samples = self._for_model(model)
+        metrics = [written(metric) + code_of(metric) for metric in scorer.metrics(samples, self.metrics)]
+        return digest(scorer.key, model.protocol(), self.samples, self.seed, *metrics)
 
     def score(self, model: Model) -> Scores:
         """Under torch.distributed every rank calls this, and calls the network equally often."""
-        yardstick, samples = self._for_model(model)
-        scores = yardstick.score(samples, self.metrics, model.device)
+        scorer, samples = self._for_model(model)
+        scores = scorer.score(samples, self.metrics, model.device)
         if self.every:
-            self.badness(scores)  # a misspelt `best` fails at step 0
+            self.as_loss(scores)  # a misspelt `best` fails at step 0
         if broken := sum(from_every_rank(samples.broken)):
             log.warning("%d of %d samples are not finite, so there are no scores.", broken, samples.count)
             return replace(scores, values=dict.fromkeys(scores.values, math.nan))
@@ -90,7 +90,7 @@ class Evaluation:
 
     def score_data(
         self,
-        what: Stored,
+        what: SampleLocation,
         device: torch.device | str = "cpu",
         size: int | None = None,
         real: bool = True,
@@ -107,7 +107,7 @@ class Evaluation:
             )
         ):
             return replace(scores, real=real)
-        if shape not in self._yardsticks:
+        if shape not in self._scorers:
             reference = reference or self._reference(shape, channels=None)
             if is_image(shape) and is_image(reference.shape) and shape[0] != reference.shape[0]:
                 coloured = samples.count and samples.coloured
@@ -116,33 +116,29 @@ class Evaluation:
                 if not coloured and shape[0] != reference.shape[0]:  # grey either way, so nothing is lost
                     samples = open_samples(what, size, reference.shape[0], self.samples)
                     shape = samples.shape or reference.shape
-        scores = self._yardstick(shape, device, reference).score(samples, self.metrics, device)
+        scores = self._scorer(shape, device, reference).score(samples, self.metrics, device)
         return replace(scores, real=real and samples.protocol is None)
 
-    def badness(self, scores: Scores) -> float:
+    def as_loss(self, scores: Scores) -> float:
         """What ranks models: the score `best`, turned so that lower is better. NaN ranks last."""
-        return scores.badness(self.best or next(iter(scores.values)))
+        return scores.as_loss(self.best or next(iter(scores.values)))
 
-    def _for_model(self, model: Model) -> tuple[Yardstick, Generated]:
+    def _for_model(self, model: Model) -> tuple[Scorer, Generated]:
         require(
             isinstance(model, Model),
             f"`score` takes a model, as from cafm.load(RUN), not a {type(model).__name__}. "
             "For stored samples, use `score_data`.",
         )
-        yardstick = self._yardstick(model.sample_shape, model.device)
-        return yardstick, Generated(
-            model, self.samples, self.seed, self.batch, yardstick.dtype == torch.uint8
-        )
+        scorer = self._scorer(model.sample_shape, model.device)
+        return scorer, Generated(model, self.samples, self.seed, self.batch, scorer.dtype == torch.uint8)
 
-    def _yardstick(
+    def _scorer(
         self, shape: tuple[int, ...], device: torch.device, reference: Samples | None = None
-    ) -> Yardstick:
-        if shape not in self._yardsticks:  # only the last is kept, since the extractor is fitted to it
+    ) -> Scorer:
+        if shape not in self._scorers:  # only the last is kept, since the extractor is fitted to it
             reference = reference or self._reference(shape, shape[0] if is_image(shape) else None)
-            self._yardsticks = {
-                shape: Yardstick(reference, self.extractor, shape, self.reference_rows, device)
-            }
-        return self._yardsticks[shape]
+            self._scorers = {shape: Scorer(reference, self.extractor, shape, self.reference_rows, device)}
+        return self._scorers[shape]
 
     def _reference(self, shape: tuple[int, ...], channels: int | None) -> Samples:
         if self.reference is None:

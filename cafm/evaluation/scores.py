@@ -41,7 +41,7 @@ class Scores:
         )
         return self.values[name]
 
-    def badness(self, name: str) -> float:
+    def as_loss(self, name: str) -> float:
         """The score turned so that lower is better, and NaN is worst."""
         if math.isnan(value := self[name]):
             return math.inf
@@ -69,7 +69,7 @@ class Scores:
             # Using every entry once brings out any that is missing or of the wrong type.
             scores.circumstances()
             scores.summary()
-            min(map(scores.badness, scores.values))
+            min(map(scores.as_loss, scores.values))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamagedScores(
                 f"{path} does not hold cafm's scores. Delete it to measure them again."

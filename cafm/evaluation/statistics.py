@@ -9,8 +9,8 @@ from cafm.core.contracts.options import ExtractorOptions, MetricOptions
 from cafm.core.registry import make
 from cafm.evaluation.features import as_features
 from cafm.evaluation.samples import Samples
+from cafm.evaluation.scorer import INCEPTION_WIDTH, describe_reference, scores_of
 from cafm.evaluation.scores import Scores
-from cafm.evaluation.yardstick import INCEPTION_WIDTH, describe_reference, scores_of
 from cafm.utils.errors import require
 
 DISTANCES = {"moments": "Frechet", "spatial_moments": "SpatialFrechet"}

@@ -25,14 +25,14 @@ from cafm.data.packing.classes import number_classes
 from cafm.data.packing.sources import holds_shards
 from cafm.data.workers import default_workers
 from cafm.evaluation.samples import Part, Samples, Sourced, Streamed
-from cafm.evaluation.sampling.record import ARCHIVE, IMAGES, Record
+from cafm.evaluation.sampling.record import ARCHIVE, IMAGES, SamplingRecord
 from cafm.evaluation.sampling.record import NAME as RECORD
 from cafm.parallel.share import Share
 from cafm.utils.errors import UsageError, require
 from cafm.utils.pictures import is_image
 from cafm.utils.urls import is_url, shown
 
-Stored = str | Path | Sequence[str] | Source
+SampleLocation = str | Path | Sequence[str] | Source
 
 STATISTICS = {
     "mu": "moments.mean",
@@ -42,7 +42,7 @@ STATISTICS = {
 }
 
 
-def open_samples(what: Stored, size: int | None, channels: int | None, endless: int) -> Samples:
+def open_samples(what: SampleLocation, size: int | None, channels: int | None, endless: int) -> Samples:
     """Image files and foreign shards are cropped to `size` and converted to `channels`. Arrays never are."""
     if isinstance(what, Source):
         return _shards(what) if isinstance(what, find("Shards").cls) else Sourced(what, endless)
@@ -53,7 +53,10 @@ def open_samples(what: Stored, size: int | None, channels: int | None, endless: 
         "Save an array as arr_0 of an .npz file, with images as uint8. For a model, use `score`.",
     )
     if isinstance(what, str) and what in BUILT_IN:
-        require(not Record.read(Path(what)), f"{what} is also built-in data. Write ./{what} for the folder.")
+        require(
+            not SamplingRecord.read(Path(what)),
+            f"{what} is also built-in data. Write ./{what} for the folder.",
+        )
     elif isinstance(what, str) and is_url(what):
         require(not shown(what).lower().endswith(".npz"), f"Download {shown(what)}, and name the file.")
     elif isinstance(what, str):
@@ -62,8 +65,8 @@ def open_samples(what: Stored, size: int | None, channels: int | None, endless: 
         if path.suffix.lower() == ".npz":
             return Archive(path)
         if os.path.isdir(path) and not holds_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
-            record = Record.read(path)
-            return _sampled(path, record, size, channels) if record else Folder(path, size, channels)
+            record = SamplingRecord.read(path)
+            return _sampled(path, record, size, channels) if record else FolderSamples(path, size, channels)
         require_present(what)
     location, shards = locate(what), partial(make, "Shards", path=what, channels=channels)
     if location.manifest:  # their size is settled, and is compared with the samples' later
@@ -87,7 +90,7 @@ def is_run(path: Path) -> bool:
     return any(os.path.exists(path / name) for name in ("model.safetensors", "config.gin"))  # noqa: PTH110
 
 
-def _sampled(folder: Path, record: Record, size: int | None, channels: int | None) -> Samples:
+def _sampled(folder: Path, record: SamplingRecord, size: int | None, channels: int | None) -> Samples:
     """What `cafm sample` wrote, with the protocol that it recorded."""
     require(record.format != "grid", f"{folder} holds only a grid. Sample with --format png or --format npz.")
     require(record.finished, f"{folder} is unfinished. Repeat its `cafm sample` command to finish it.")
@@ -95,7 +98,7 @@ def _sampled(folder: Path, record: Record, size: int | None, channels: int | Non
     if record.format == "npz":
         samples = Archive(folder / ARCHIVE)
     else:
-        samples = Folder(folder / IMAGES, size, channels)
+        samples = FolderSamples(folder / IMAGES, size, channels)
         samples.labels = None if record.labels is None else torch.tensor(record.labels)
     require(
         samples.count == record.count, f"{folder} has {samples.count} samples in place of {record.count}."
@@ -115,12 +118,12 @@ def _require_nothing_drawn(root: Path, subfolders: set[str]) -> None:
         )
 
 
-class Folder(Samples):
+class FolderSamples(Samples):
     """Every image below a folder, with its subfolders as classes."""
 
     def __init__(self, folder: Path, size: int | None, channels: int | None) -> None:
         try:
-            listing = folders.Folder(folder, Path(os.devnull), class_depth=None)
+            listing = folders.ImageFolder(folder, Path(os.devnull), class_depth=None)
         except UsageError as error:
             raise UsageError(
                 f"{folder} holds both training and held-out images. Name one of its parts."

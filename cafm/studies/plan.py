@@ -84,16 +84,16 @@ class Plan:
         complaints: dict[str, str] = {}
         excused = {binding.origin for binding in self._own_macros()}
         inexcusable: set[str] = set()
-        likenesses: dict[str, StoredModel] = {}
+        untrained_models: dict[str, StoredModel] = {}
         for job in self.jobs:
             parent = job.parent.name if job.parent else None
             try:
                 experiment = assemble(
-                    job.starting_from(parent), strict=False, start=likenesses.get(parent or "")
+                    job.starting_from(parent), strict=False, start=untrained_models.get(parent or "")
                 )
             except UsageError as error:
                 raise UsageError(f"In the run {job.name}: {error.message}") from None
-            likenesses[job.name] = experiment.likeness(job.name)
+            untrained_models[job.name] = experiment.untrained_model(job.name)
             found = experiment.usage.complaints()
             complaints |= {origin: f"{message} (in the run {job.name})" for origin, message in found.items()}
             excused |= {binding.origin for binding in job.config.bindings.values()} - found.keys()

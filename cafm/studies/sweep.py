@@ -67,10 +67,10 @@ def report(results: Mapping[Cell, Scores], folder: Path) -> str:
     written.write(PLOT, _plot(curves, names, caption))
     lines = [["", "guidance", *names, ""]]
     for group, curve in curves.items():
-        badness = {w: fmean(scores.badness(names[0]) for scores in seeds) for w, seeds in curve.items()}
+        as_loss = {w: fmean(scores.as_loss(names[0]) for scores in seeds) for w, seeds in curve.items()}
         for w, seeds in curve.items():
             numbers = [with_spread(_values(seeds, name)) for name in names]
-            lines.append([group, f"{w:g}", *numbers, "*" * (badness[w] == min(badness.values()) < math.inf)])
+            lines.append([group, f"{w:g}", *numbers, "*" * (as_loss[w] == min(as_loss.values()) < math.inf)])
     return f"{aligned(lines)}\n{caption}\nSaved: {folder / TABLE}, {folder / PLOT}"
 
 

@@ -91,7 +91,7 @@ class Experiment:
     def evaluation(self) -> Evaluation | None:
         return self.run.evaluation if self.run.evaluation and self.run.evaluation.reference else None
 
-    def likeness(self, name: str) -> StoredModel:
+    def untrained_model(self, name: str) -> StoredModel:
         """What its model file will be like, before it has been trained."""
         generator: Any = self.models[GENERATOR]
         card = card_of(
@@ -115,7 +115,7 @@ def assemble(
     """`resumed` is the saved configuration of a run that continues, and so no longer needs its INIT.
 
     A study passes `strict=False`, since it judges unused bindings over all of its runs, and as `start`
-    the likeness of a run that it has yet to train.
+    the `untrained_model` of a run that it has yet to train.
     """
     config = config.copy()
     require(

@@ -5,12 +5,12 @@ from itertools import islice
 
 from cafm.core.contracts.training import ADVANTAGE, DISCRIMINATOR, GENERATOR
 from cafm.training.experiment import Experiment
-from cafm.training.logs import Row
+from cafm.training.logs import LogRow
 from cafm.training.player import Player
 from cafm.utils.errors import Diverged
 
 PATIENCE = 10  # skipped updates in a row
-STUMBLE = 2  # skipped updates in a row after which a state is not saved, and a run cannot end
+DIVERGING_AFTER = 2  # skipped updates in a row after which a state is not saved, and a run cannot end
 LEAST_ADVANTAGE = 0.01  # under least squares, a loss of 1.99 where guessing gives 2
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,13 @@ class Health:
         self.schedule = experiment.run.schedule
         self.warming_up = step == 0 or not players[GENERATOR].counts.any()
 
-    def stumbling(self) -> bool:
+    def is_diverging(self) -> bool:
         """Whether a player's latest updates were skipped. Such a state must not displace a good checkpoint."""
-        return any(player.failures >= STUMBLE for player in self.players.values())
+        return any(player.failures >= DIVERGING_AFTER for player in self.players.values())
 
-    def check(self, step: int, row: Row) -> None:
+    def check(self, step: int, row: LogRow) -> None:
         for name, player in self.players.items():
-            limit = min(PATIENCE if step < self.steps else STUMBLE, self.updates[name])
+            limit = min(PATIENCE if step < self.steps else DIVERGING_AFTER, self.updates[name])
             if (failures := int(player.failures)) >= limit:
                 raise Diverged(
                     f"The run has diverged: at step {step}, the {name}'s loss or gradient had not been finite "

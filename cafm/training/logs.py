@@ -19,7 +19,7 @@ from cafm.training.folder import METRICS_FILE
 from cafm.training.progress_bar import ProgressBar
 from cafm.utils.files import write_text
 
-Row = dict[str, float]
+LogRow = dict[str, float]
 
 
 class Meter:
@@ -34,7 +34,7 @@ class Meter:
             for name, value in record.items():
                 self.values[f"{player}/{name}"].append(value)
 
-    def flush(self) -> Row:
+    def flush(self) -> LogRow:
         """The mean of each name's finite values since the last call; NaN if it had none."""
         totals = []
         for values in self.values.values():
@@ -64,7 +64,7 @@ class Logs:
     def advance(self) -> None:
         self.bar.advance()
 
-    def write(self, step: int, row: Row) -> None:
+    def write(self, step: int, row: LogRow) -> None:
         now = time.perf_counter()
         if step > self.step:
             row = {**row, "images_per_second": (step - self.step) * self.batch / (now - self.clock)}

@@ -11,7 +11,7 @@ from cafm.training.costs import step_work
 from cafm.training.experiment import Experiment
 from cafm.training.health import Health
 from cafm.training.interrupts import stop_requests
-from cafm.training.logs import Logs, Meter, NoLogs, Row
+from cafm.training.logs import LogRow, Logs, Meter, NoLogs
 from cafm.training.outputs import Outputs
 from cafm.training.trainer import Trainer
 from cafm.utils.threads import threads_for
@@ -37,13 +37,13 @@ def run_loop(
         if start_scores:
             logs.write(0, start_scores)
 
-        def log(row: Row) -> None:
+        def log(row: LogRow) -> None:
             logs.write(progress.step, row)
             health.check(progress.step, row)
             checkpoints.wait(only_if_done=True)
 
         def save(position: Any) -> None:
-            if not health.stumbling():
+            if not health.is_diverging():
                 logs.flush()
                 progress.data = world.gather(position)
                 checkpoints.save(progress, trainer.state(), trainer.layout.shards, outputs.model_writer())

@@ -124,7 +124,7 @@ def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> flo
                 other.requires_grad_(other is model)
             for parameter in model.parameters():
                 parameter.grad = torch.empty_like(parameter)  # counted as state
-            with _Tally() as tally:
+            with _PeakMemory() as tally:
                 with autocast(run.precision, CPU), attention.using(experiment.execution.attention):
                     terms = run.objective(player, models, Batch(x, x + 1, t, condition, target), 0).terms
                 torch.stack(list(terms.values())).sum().backward()
@@ -132,7 +132,7 @@ def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> flo
     return max(peaks) * micro_batch / count
 
 
-class _Tally(TorchDispatchMode):
+class _PeakMemory(TorchDispatchMode):
     """The most bytes that tensors made under it have held at once."""
 
     def __init__(self) -> None:

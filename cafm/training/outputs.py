@@ -26,7 +26,7 @@ from cafm.training.folder import (
     read_summary,
     write_summary,
 )
-from cafm.training.logs import Row
+from cafm.training.logs import LogRow
 from cafm.training.previews import Previews, load_decoder
 from cafm.training.trainer import Trainer
 from cafm.training.verdict import report_scores
@@ -53,7 +53,7 @@ class Outputs:
         every = self.evaluation and self.evaluation.every
         return bool(every and (step % every == 0 or step == self.run.steps))
 
-    def score_start(self) -> Row:
+    def score_start(self) -> LogRow:
         """Score the starting weights, to be compared with the result. Returns what there is to log.
 
         Fresh weights are scored only for a curve, and INIT's only if its own run has not done so alike.
@@ -65,7 +65,7 @@ class Outputs:
         self.world.on_first(partial(scores.save, self.folder / START_SCORES_FILE))
         return self._keep_if_best(0, scores) if self.evaluation.every else {}
 
-    def evaluate(self, step: int) -> Row:
+    def evaluate(self, step: int) -> LogRow:
         """Score the model, and keep it as `best.safetensors` if none has been better."""
         self.scores = {step: self._score()}
         return self._keep_if_best(step, self.scores[step])
@@ -123,10 +123,10 @@ class Outputs:
         record = self.folder / BEST_SCORES_FILE
         return Scores.load(record) if record.exists() else None
 
-    def _keep_if_best(self, step: int, scores: Scores) -> Row:
+    def _keep_if_best(self, step: int, scores: Scores) -> LogRow:
         assert self.evaluation
-        badness, best = self.evaluation.badness, self.world.on_first(self._best) if step else None
-        if best is None or differences({"best": best, "now": scores}) or badness(scores) < badness(best):
+        as_loss, best = self.evaluation.as_loss, self.world.on_first(self._best) if step else None
+        if best is None or differences({"best": best, "now": scores}) or as_loss(scores) < as_loss(best):
             self.world.on_first(self.model_writer(BEST_MODEL_FILE))
             self.world.on_first(partial(scores.save, self.folder / BEST_SCORES_FILE))
         return {f"evaluation/{name}": value for name, value in scores.values.items()}

@@ -17,10 +17,10 @@ class Player:
     """All state exists from the start, so a checkpoint is whole even before a player's first update."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, layout: Layout, average: nn.Module | None, decay: float
+        self, model: nn.Module, optimizer: Optimizer, layout: Layout, ema: nn.Module | None, decay: float
     ) -> None:
         self.model, self.optimizer, self.layout = model, optimizer, layout
-        self.average, self.decay = average, decay
+        self.ema, self.decay = ema, decay
         self.parameters = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
         self.trained, self.accumulating = layout.for_training(
             model
@@ -33,8 +33,8 @@ class Player:
         self.failures = torch.zeros(1, device=layout.world.device)  # the latest updates, if all were skipped
 
         self._counts = list(self.counts)
-        averages = {plain_name(name): p for name, p in average.named_parameters()} if average else {}
-        self.averages = {name: p for name, p in averages.items() if name in self.parameters}
+        ema_parameters = {plain_name(name): p for name, p in ema.named_parameters()} if ema else {}
+        self.ema_parameters = {name: p for name, p in ema_parameters.items() if name in self.parameters}
 
     def set_trainable(self, trainable: bool) -> None:
         for parameter in self.parameters.values():
@@ -74,9 +74,9 @@ class Player:
         for parameter in self.parameters.values():
             parameter.grad = None
         self.failures.add_(1).mul_(skip)
-        if self.average:
-            torch._foreach_lerp_(_shards(self.averages), weights, 1 - self.decay)
-            for ours, theirs in zip(self.average.buffers(), self.model.buffers(), strict=True):
+        if self.ema:
+            torch._foreach_lerp_(_shards(self.ema_parameters), weights, 1 - self.decay)
+            for ours, theirs in zip(self.ema.buffers(), self.model.buffers(), strict=True):
                 ours.copy_(theirs)
         return {"gradient_norm": norm, "skipped": skip}
 
@@ -84,7 +84,7 @@ class Player:
         """Live tensors, under names that no layout changes."""
         groups = {
             "weights": tensors_of(self.model),
-            "average": tensors_of(self.average) if self.average else {},
+            "average": tensors_of(self.ema) if self.ema else {},
         }
         named = {
             f"{group}/{name}": t for group, ts in (groups | self.moments).items() for name, t in ts.items()

@@ -41,10 +41,10 @@ class Trainer:
         compiled = worth_compiling(experiment, world) if execution.compile is None else execution.compile
         self.layout = Layout(world, execution.parallel, execution.shard_ranks, execution.recompute, compiled)
 
-        average: Any = copy.deepcopy(models[GENERATOR]).eval().requires_grad_(False)  # before any sharding
-        for model in (*models.values(), average):
-            self.layout.arrange(cast(model, self.dtype), trained=model is not average)
-        for network in (*(network for _, network in experiment.networks), average.network):
+        ema: Any = copy.deepcopy(models[GENERATOR]).eval().requires_grad_(False)  # before any sharding
+        for model in (*models.values(), ema):
+            self.layout.arrange(cast(model, self.dtype), trained=model is not ema)
+        for network in (*(network for _, network in experiment.networks), ema.network):
             allocate(network, world.device)
         for module in (*models.values(), self.run.objective):
             if isinstance(module, nn.Module):
@@ -57,18 +57,16 @@ class Trainer:
                 model,
                 experiment.optimizers[name],
                 self.layout,
-                average if name == GENERATOR else None,
+                ema if name == GENERATOR else None,
                 self.run.ema,
             )
             for name, model in models.items()
         }
         if not resuming:  # only now, since DDP has just made the ranks' weights equal
             weights = tensors_of(models[GENERATOR])
-            for name, tensor in tensors_of(average).items():
+            for name, tensor in tensors_of(ema).items():
                 local(tensor).copy_(local(weights[name]))
-        self.model = Model(
-            average, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling
-        )
+        self.model = Model(ema, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling)
         start = experiment.start
         self.extras = (
             {EXTRAS + name: t.clone() for name, t in start.extras.items()} if start and not resuming else {}

@@ -18,11 +18,11 @@ def report_scores(folder: Path, end: Scores, ranking: str | None) -> None:
         return scores if scores and not differences({"earlier": scores, "end": end}) else None
 
     start, best = comparable(START_SCORES_FILE), comparable(BEST_SCORES_FILE)
-    if best and best.badness(name) >= end.badness(name):
+    if best and best.as_loss(name) >= end.as_loss(name):
         best = None
     rows = {"start": start, "end": end, "best": best}
     logger.info(f"{table({row: scores for row, scores in rows.items() if scores})}\n({end.summary()})")
-    if start and end.badness(name) > start.badness(name):
+    if start and end.as_loss(name) > start.as_loss(name):
         remedy = (
             f"{folder / BEST_MODEL_FILE} is the best model that was scored."
             if best

@@ -4,7 +4,7 @@ import pytest
 
 from cafm.cli import main
 from cafm.evaluation.benchmarks import GENEVAL
-from cafm.evaluation.sampling.record import Record
+from cafm.evaluation.sampling.record import SamplingRecord
 
 DPG = """out, 1/dpg/0.png, 1.0, 0.5, 0.5, 1.0, 0.75
 out, 1/dpg/COCOval1.png, 0.0, 0.5, 0.5, 1.0, 0.5
@@ -29,7 +29,7 @@ def table(capsys, *paths):
 
 
 def sampled(folder, count, guidance):
-    Record("", "png", count, 0, {"guidance": guidance}, "", None, True).write(folder)
+    SamplingRecord("", "png", count, 0, {"guidance": guidance}, "", None, True).write(folder)
     return folder
 
 

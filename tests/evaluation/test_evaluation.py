@@ -27,10 +27,10 @@ def test_an_exact_model_scores_like_real_data_and_a_shifted_one_by_its_shift(mix
     model.generator.network.means.data += 1
     shifted = judge.score(model)
     assert shifted["fd"] == pytest.approx(2, abs=0.1)
-    assert judge.badness(exact) < judge.badness(shifted)
-    assert evaluation(mixture, best="recall").badness(exact) == -exact["recall"]
+    assert judge.as_loss(exact) < judge.as_loss(shifted)
+    assert evaluation(mixture, best="recall").as_loss(exact) == -exact["recall"]
     with pytest.raises(cafm.UsageError, match="Did you mean recall"):
-        evaluation(mixture, best="recal").badness(exact)
+        evaluation(mixture, best="recal").as_loss(exact)
 
 
 def test_scores_do_not_depend_on_the_batch(mixture):
@@ -75,7 +75,7 @@ def test_a_diverged_model_ranks_last_and_is_stored_as_null(mixture, tmp_path):
     model.generator.network.means.data[1] = torch.inf
     judge.score(model).save(tmp_path / "scores.json")
     assert json.loads((tmp_path / "scores.json").read_text())["values"]["fd"] is None
-    assert judge.badness(Scores.load(tmp_path / "scores.json")) == math.inf
+    assert judge.as_loss(Scores.load(tmp_path / "scores.json")) == math.inf
 
 
 class Counting:
@@ -180,7 +180,7 @@ def test_stored_scores_of_version_1_open(tmp_path):
         scores.summary()
         == "100 samples; Euler(steps=2, shift=1); guidance 1; Identity features against digits"
     )
-    assert scores.badness("recall") == -scores["recall"]
+    assert scores.as_loss("recall") == -scores["recall"]
     (tmp_path / "scores.json").write_text("[]")
     with pytest.raises(cafm.UsageError, match="does not hold"):
         Scores.load(tmp_path / "scores.json")

@@ -50,7 +50,7 @@ def test_one_changed_bit_fails_the_checksum(tmp_path):
 
 @pytest.mark.parametrize("network", ["SiT", "JiT"])
 def test_the_zeros_of_an_untrained_model_are_no_damage(tmp_path, network):
-    card = experiment_for("gin/small/fm.gin", *ON_DIGITS[network]).likeness("run").card
+    card = experiment_for("gin/small/fm.gin", *ON_DIGITS[network]).untrained_model("run").card
     tensors = trainer_for("gin/small/fm.gin", *ON_DIGITS[network]).model.generator.network.state_dict()
     without_checksum(path := tmp_path / "model.safetensors", tensors, card)
     assert is_whole(path) and not all(tensor.any() for tensor in tensors.values())

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cafm.cli.bench.contestant import Contestant, Pool, configuration
 from cafm.cli.bench.measure import machine
+from cafm.cli.bench.trainer import BenchTrainer, Pool, configuration
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.parallel.world import default_device
 
@@ -28,20 +28,20 @@ def run(model: str, batch: int, overrides: Sequence[str] = (), triton: bool = Tr
     device = default_device()
     paths = PATHS | TRITON if triton and device.type == "cuda" else PATHS
     pool: Pool = {}
-    contestants = {
-        name: Contestant(configuration(model, *SHALLOW, *overrides, *settings), batch, pool)
+    trainers = {
+        name: BenchTrainer(configuration(model, *SHALLOW, *overrides, *settings), batch, pool)
         for name, settings in paths.items()
     }
     # Last, so that its weights are the others' to the last bit.
-    reference = Contestant(configuration(model, *SHALLOW, *overrides, *EXACT), batch, pool)
+    reference = BenchTrainer(configuration(model, *SHALLOW, *overrides, *EXACT), batch, pool)
     expected = {player: reference.gradient(player) for player in (DISCRIMINATOR, GENERATOR)}
     errors: dict[str, Any] = {}
-    for name, contestant in contestants.items():
+    for name, candidate in trainers.items():
         found = {
-            p: float((contestant.gradient(p) - wanted).norm() / wanted.norm())
+            p: float((candidate.gradient(p) - wanted).norm() / wanted.norm())
             for p, wanted in expected.items()
         }
-        allowed = TOLERANCE[contestant.products]
+        allowed = TOLERANCE[candidate.products]
         errors[name] = {**found, "right": all(error < allowed for error in found.values())}
     return {
         "model": model,

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from cafm.cli.bench.contestant import architecture, configuration
 from cafm.cli.bench.data import photo, write_shard
 from cafm.cli.bench.measure import machine, seconds
+from cafm.cli.bench.trainer import architecture, configuration
 from cafm.core.contracts.training import Batch
 from cafm.parallel.world import World, default_device
 from cafm.training.checkpoints import Checkpoints, Progress

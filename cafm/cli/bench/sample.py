@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from cafm.checks.flow import perturbed
-from cafm.cli.bench.contestant import architecture
 from cafm.cli.bench.measure import machine, seconds
+from cafm.cli.bench.trainer import architecture
 from cafm.core.generator import Generator
 from cafm.core.registry import make, spec_of
 from cafm.models.model import Model

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from cafm.cli.bench.contestant import Contestant, Pool, configuration
 from cafm.cli.bench.measure import machine, matrix_rate, seconds
+from cafm.cli.bench.trainer import BenchTrainer, Pool, configuration
 from cafm.config.config import Config
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.training.experiment import assemble
@@ -40,23 +40,23 @@ def run(
 ) -> dict[str, Any]:
     ours = [*overrides, *[f"PRECISION={precision}"] * bool(precision)]
     pool: Pool = {}
-    default = Contestant(configuration(model, *ours), batch, pool)
-    contestants, device = {DEFAULT: default}, default.device
+    default = BenchTrainer(configuration(model, *ours), batch, pool)
+    trainers, device = {DEFAULT: default}, default.device
     if not alone:
-        contestants[FM] = Contestant(configuration(model, *ours, objective="fm"), batch, pool)
+        trainers[FM] = BenchTrainer(configuration(model, *ours, objective="fm"), batch, pool)
         for name, settings in _baselines(default).items():
             config = configuration(model, *overrides, *ALGORITHM_1, *settings)
-            contestants[name] = Contestant(config, batch, pool, math_attention=True)
+            trainers[name] = BenchTrainer(config, batch, pool, math_attention=True)
 
-    times: dict[str, Any] = {name: {p: [] for p in c.trainer.players} for name, c in contestants.items()}
+    times: dict[str, Any] = {name: {p: [] for p in c.trainer.players} for name, c in trainers.items()}
     for number in range(rounds + 1):
         logger.info(
             f"{model}: round {number} of {rounds}" if number else f"{model}: warming up and compiling"
         )
-        for name, contestant in contestants.items():
+        for name, candidate in trainers.items():
             for player, measured in times[name].items():
-                measured.append(seconds(partial(contestant.step, player), device))
-    paths = {name: _summary(contestant, times[name], batch) for name, contestant in contestants.items()}
+                measured.append(seconds(partial(candidate.step, player), device))
+    paths = {name: _summary(candidate, times[name], batch) for name, candidate in trainers.items()}
 
     speeds = {name: path["images_per_second"] for name, path in paths.items()}
     work = speeds[DEFAULT] * _operations(configuration(model, *overrides))
@@ -65,14 +65,14 @@ def run(
     if not alone:
         baseline = max(paths.keys() & {EAGER, COMPILED}, key=speeds.__getitem__)
         result["speedup"] = speeds[DEFAULT] / speeds[baseline]
-        if default.products == contestants[baseline].products:
+        if default.products == trainers[baseline].products:
             result["speedup_at_equal_products"] = speeds[DEFAULT] / speeds.get(WITH_ONEDNN, speeds[baseline])
         result["memory_ratio"] = paths[DEFAULT]["peak_memory_bytes"] / paths[baseline]["peak_memory_bytes"]
         result["epoch_in_fm_epochs"] = speeds[FM] / speeds[DEFAULT]
     return result
 
 
-def _baselines(default: Contestant) -> dict[str, list[str]]:
+def _baselines(default: BenchTrainer) -> dict[str, list[str]]:
     """Stock torch's matrix products, compiled too if ours is; and oneDNN's, where ours come from there."""
     compiled = default.trainer.layout.compiled
     baselines = {EAGER: ["Execution.compile=False", "Execution.onednn=False"]}
@@ -83,7 +83,7 @@ def _baselines(default: Contestant) -> dict[str, list[str]]:
     return baselines
 
 
-def _summary(contestant: Contestant, times: dict[str, list[float]], batch: int) -> dict[str, Any]:
+def _summary(candidate: BenchTrainer, times: dict[str, list[float]], batch: int) -> dict[str, Any]:
     """Each player's first time is its warm-up. Flow matching has only G steps."""
     g_step = median(times[GENERATOR][1:])
     d_step = median(times[DISCRIMINATOR][1:]) if DISCRIMINATOR in times else None
@@ -92,9 +92,9 @@ def _summary(contestant: Contestant, times: dict[str, list[float]], batch: int) 
         "d_step_seconds": d_step,
         "g_step_seconds": g_step,
         "warm_up_seconds": sum(values[0] for values in times.values()),
-        "peak_memory_bytes": contestant.peak_bytes(),
-        "precision": contestant.trainer.run.precision,
-        "compiled": contestant.trainer.layout.compiled,
+        "peak_memory_bytes": candidate.peak_bytes(),
+        "precision": candidate.trainer.run.precision,
+        "compiled": candidate.trainer.layout.compiled,
     }
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from cafm.data.images import EXTENSIONS, FORMATS
 from cafm.data.packing.items import Collection, Item
-from cafm.data.packing.tables import Row, only_table, read_table, report_unused_columns
+from cafm.data.packing.tables import TableRow, only_table, read_table, report_unused_columns
 from cafm.data.records import TABLES
 from cafm.utils.errors import require
 from cafm.utils.imagenet import imagenet_synsets
@@ -31,7 +31,7 @@ NO_IMAGE = "it is no image"
 log = logging.getLogger(__name__)
 
 
-class Folder:
+class ImageFolder:
     def __init__(self, root: Path, out: Path, class_depth: int | None) -> None:
         self.root, self.out = root, out.resolve()
         self.used: set[str] = set()  # the tables, the files that they name, and the captions that were read
@@ -84,7 +84,7 @@ class Folder:
             counts = ", ".join(f"{count} .{kind}" for kind, count in kinds.most_common(8))
             log.info("Files that are not images, passed over: %s.", counts)
 
-    def _name_of(self, row: Row, prefix: str, table: Path) -> str:
+    def _name_of(self, row: TableRow, prefix: str, table: Path) -> str:
         root = self.root.absolute()
         name = os.path.relpath(root / prefix / row.file.replace("\\", "/"), root)
         require(

@@ -55,7 +55,7 @@ class Collection:
     skipped: list[str] = field(default_factory=list)  # "name: cause"; complete once `items` has been read
 
 
-class Plan:
+class PackingOrder:
     """The items in an order fixed by their names and the seed. They lie on disk, so memory stays flat."""
 
     def __init__(self, items: Iterable[Item], seed: int, file: Path) -> None:

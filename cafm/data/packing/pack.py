@@ -24,7 +24,7 @@ from cafm.data.manifest import NAME, Manifest, Shard
 from cafm.data.packing.classes import number_classes
 from cafm.data.packing.convert import Converted, Converter, Packed, in_parallel
 from cafm.data.packing.encode import caption_bytes, encoded
-from cafm.data.packing.items import Collection, Item, Plan, with_content
+from cafm.data.packing.items import Collection, Item, PackingOrder, with_content
 from cafm.data.packing.output import SKIPPED, UNREADABLE, Output, Receipt
 from cafm.data.packing.sources import Reading, open_source
 from cafm.data.packing.survey import scaling_of_files
@@ -60,14 +60,19 @@ def pack(source: str, out: Path, options: Options) -> Manifest:
     with output.locked():
         collection = open_source(source, out, output.scratch, options)
         shape = _shape(collection, options, shown(source))
-        with closing(Plan(collection.items, options.seed, output.scratch / "plan")) as plan:
+        with closing(PackingOrder(collection.items, options.seed, output.scratch / "plan")) as plan:
             require(plan.count, f"{shown(source)} holds no images.")
             return Packer(collection, plan, shape, output, options).run()
 
 
 class Packer:
     def __init__(
-        self, collection: Collection, plan: Plan, shape: tuple[int, ...], output: Output, options: Options
+        self,
+        collection: Collection,
+        plan: PackingOrder,
+        shape: tuple[int, ...],
+        output: Output,
+        options: Options,
     ) -> None:
         self.plan, self.output, self.options, self.skipped = plan, output, options, collection.skipped
         self.workers = options.workers or available_cores()

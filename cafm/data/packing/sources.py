@@ -9,7 +9,7 @@ from pathlib import Path
 from cafm.data.locate import is_shard, require_present
 from cafm.data.manifest import NAME, is_ours
 from cafm.data.packing.arrays import array_collection, arrays_in, is_array_file, labels_beside
-from cafm.data.packing.folders import PICTURES, Folder
+from cafm.data.packing.folders import PICTURES, ImageFolder
 from cafm.data.packing.items import Collection
 from cafm.data.packing.shards import shard_collection
 from cafm.data.ranges import Range
@@ -41,10 +41,12 @@ def open_source(source: str, out: Path, scratch: Path, reading: Reading) -> Coll
         "--labels is for NumPy and IDX files. For a folder of images, use --table.",
     )
     if is_file and path.suffix.lower() in TABLE_SUFFIXES:
-        return Folder(path.parent, out, reading.class_depth or 0).collection(path)
+        return ImageFolder(path.parent, out, reading.class_depth or 0).collection(path)
     if is_folder and not array and not holds_shards(path):
         table = None if reading.table == Path("none") else reading.table
-        return Folder(path, out, reading.class_depth).collection(table, find_tables=reading.table is None)
+        return ImageFolder(path, out, reading.class_depth).collection(
+            table, find_tables=reading.table is None
+        )
     require(
         array or not is_file or path.name == NAME or is_shard(path.name),
         f"{source} cannot be packed. Give a folder, a table ({', '.join(TABLE_SUFFIXES)}), "

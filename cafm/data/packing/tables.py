@@ -26,7 +26,7 @@ Cells = dict[str, Any]  # by the plain name of their column
 log = logging.getLogger(__name__)
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     file: str
     label: str | None
@@ -41,7 +41,7 @@ def only_table(found: Sequence[Path]) -> Path:
     return tables[0]
 
 
-def read_table(path: Path) -> Iterator[Row]:
+def read_table(path: Path) -> Iterator[TableRow]:
     described = False
     for line, cells in read_cells(path, FILE_NAMES, NO_HEADER):
         name, label, text = (cell(cells, names) for names in (FILE_NAMES, LABEL_NAMES, TEXT_NAMES))
@@ -51,7 +51,7 @@ def read_table(path: Path) -> Iterator[Row]:
             f"{path}, line {line}: a label or caption must be one value. Give each its own line.",
         )
         described = described or label is not None or text is not None
-        yield Row(line, name, *(None if value is None else str(value) for value in (label, text)))
+        yield TableRow(line, name, *(None if value is None else str(value) for value in (label, text)))
     require(described, f"{path} has no captions or labels. {COLUMNS}")
 
 

@@ -10,7 +10,7 @@ from cafm.core.contracts.data import Condition
 from cafm.core.contracts.options import ConditionerOptions
 from cafm.evaluation.cache import digest
 from cafm.evaluation.identity import DECODER_WEIGHTS, has_digest, model_digest, parts_of, protocol_of
-from cafm.evaluation.sampling.record import GRID, NAME, Format, Record
+from cafm.evaluation.sampling.record import GRID, NAME, Format, SamplingRecord
 from cafm.evaluation.sampling.stores import ArchiveStore, ImageStore, Store
 from cafm.models.model import Model
 from cafm.parallel.lock import exclusive
@@ -45,7 +45,7 @@ def write_samples(
         f"A grid holds at most {MAX_GRID_SAMPLES:,} samples. Use --format png or --format npz.",
     )
     labels = model.conditioner.parse(conditions).get("label", None) if model.conditioner.classes else None
-    record = Record(
+    record = SamplingRecord(
         model=model_digest(model),
         format=format,
         count=count,
@@ -74,16 +74,16 @@ def _chosen(model: Model, conditions: Sequence[Condition], seed: int) -> dict[st
 
 def _require_ours(folder: Path) -> None:
     require(
-        Record.read(folder) or not any(folder.glob("[!.]*")),
+        SamplingRecord.read(folder) or not any(folder.glob("[!.]*")),
         f"{folder} is not empty, and holds no {NAME}. Choose another --out.",
     )
 
 
-def _claim(folder: Path, record: Record, store: Store, model: Model) -> list[int] | None:
+def _claim(folder: Path, record: SamplingRecord, store: Store, model: Model) -> list[int] | None:
     """The indices that are still to be drawn, or None if all is done."""
     remove_partial_files(folder)
     # A job that failed before its first sample leaves only its record, which must not bar a corrected one.
-    if (earlier := Record.read(folder)) and any(
+    if (earlier := SamplingRecord.read(folder)) and any(
         p.name != NAME and p.is_file() for p in folder.rglob("[!.]*")
     ):
         changed = _differences(earlier, record, model)
@@ -106,7 +106,7 @@ def _claim(folder: Path, record: Record, store: Store, model: Model) -> list[int
     return missing
 
 
-def _differences(earlier: Record, record: Record, model: Model) -> list[str]:
+def _differences(earlier: SamplingRecord, record: SamplingRecord, model: Model) -> list[str]:
     """What makes them different jobs. What an older version did not record cannot differ."""
     old, new = (asdict(r) | r.protocol | r.parts for r in (earlier, record))
     ignored = {"finished", "parts"}
@@ -138,7 +138,7 @@ def _draw(
 
 
 def _finish(
-    folder: Path, record: Record, store: Store, images: bool, conditions: Sequence[Condition]
+    folder: Path, record: SamplingRecord, store: Store, images: bool, conditions: Sequence[Condition]
 ) -> None:
     lacking = store.missing()
     require(not lacking, f"{folder} lacks {len(lacking)} samples. All ranks must write to one shared folder.")
@@ -156,7 +156,7 @@ def _finish(
     store.clear_up()
 
 
-def _layout(record: Record) -> tuple[range, int | None]:
+def _layout(record: SamplingRecord) -> tuple[range, int | None]:
     """Which samples the grid shows, and in how many columns: one for each class, where a few take turns."""
     count = record.count if record.format == "grid" else min(record.count, GRID_SAMPLES)
     labels = record.labels or []

@@ -16,7 +16,7 @@ Format = Literal["grid", "png", "npz"]
 
 
 @dataclass(frozen=True)
-class Record:
+class SamplingRecord:
     model: str  # a digest of the weights and of how they are used
     format: Format
     count: int
@@ -32,7 +32,7 @@ class Record:
         write_text(folder / NAME, json.dumps({"version": VERSION, **asdict(self)}) + "\n")
 
     @classmethod
-    def read(cls, folder: Path) -> "Record | None":
+    def read(cls, folder: Path) -> "SamplingRecord | None":
         if not (path := folder / NAME).is_file():
             return None
         try:
@@ -46,7 +46,7 @@ class Record:
             raise UsageError(f"{path} is damaged ({error}). Sample again into another folder.") from error
 
     def _check_types(self) -> None:
-        for name, annotation in get_type_hints(Record).items():
+        for name, annotation in get_type_hints(SamplingRecord).items():
             try:
                 conform(getattr(self, name), annotation)
             except TypeError:

@@ -20,7 +20,7 @@ from PIL import Image
 from torch import Tensor
 
 from cafm.data.workers import default_workers
-from cafm.evaluation.sampling.record import ARCHIVE, GRID, IMAGES, Record
+from cafm.evaluation.sampling.record import ARCHIVE, GRID, IMAGES, SamplingRecord
 from cafm.utils.errors import require
 from cafm.utils.files import flush_to_disk, move_over, replacing, scratch_folder
 from cafm.utils.pictures import picture
@@ -29,7 +29,7 @@ from cafm.utils.pictures import picture
 class Store(ABC):
     result: Path
 
-    def __init__(self, folder: Path, record: Record) -> None:
+    def __init__(self, folder: Path, record: SamplingRecord) -> None:
         self.folder, self.record = folder, record
 
     @abstractmethod
@@ -58,7 +58,7 @@ class Store(ABC):
 class ImageStore(Store):
     """`images/000000.png` and so on: one flat folder, which is what other FID tools read."""
 
-    def __init__(self, folder: Path, record: Record) -> None:
+    def __init__(self, folder: Path, record: SamplingRecord) -> None:
         super().__init__(folder, record)
         self.result = folder / IMAGES
 
@@ -103,7 +103,7 @@ class ArchiveStore(Store):
     PARTS = "parts"
     PART = re.compile(r"(\d+)-(\d+)(?:-([0-9a-f]{8}))?\.npy")  # version 1 had no checksum
 
-    def __init__(self, folder: Path, record: Record) -> None:
+    def __init__(self, folder: Path, record: SamplingRecord) -> None:
         super().__init__(folder, record)
         self.result = folder / (GRID if record.format == "grid" else ARCHIVE)
 

@@ -7,7 +7,7 @@ import torch
 from cafm import UsageError
 from cafm.cli import main
 from cafm.cli.bench import step
-from cafm.cli.bench.contestant import Contestant, architecture, configuration
+from cafm.cli.bench.trainer import BenchTrainer, architecture, configuration
 
 SMALL = ["SiT.depth=1", "Shards.size=64", "Execution.compile=False"]
 
@@ -38,16 +38,16 @@ def test_products_count_as_equal_only_in_the_baselines_precision(precision, equa
 
 
 def test_each_player_is_stepped_under_any_schedule():
-    contestant = Contestant(configuration("MLP", "MLP.width=8", "Alternating.ratio=2"), 2, {})
-    contestant.step("generator")
-    updates = {name: int(player.counts[0]) for name, player in contestant.trainer.players.items()}
+    candidate = BenchTrainer(configuration("MLP", "MLP.width=8", "Alternating.ratio=2"), 2, {})
+    candidate.step("generator")
+    updates = {name: int(player.counts[0]) for name, player in candidate.trainer.players.items()}
     assert updates == {"generator": 1, "discriminator": 0}
 
 
 def test_a_later_contestant_takes_every_tensor_from_the_pool():
     pool = {}
     first, second = (
-        Contestant(configuration("SiT-S/4", *SMALL, *extra), 2, pool)
+        BenchTrainer(configuration("SiT-S/4", *SMALL, *extra), 2, pool)
         for extra in ([], ["Execution.recompute=True"])
     )
     ours, theirs = first.trainer.state(), second.trainer.state()

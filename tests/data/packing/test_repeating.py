@@ -7,7 +7,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from cafm.data.packing.items import Plan
+from cafm.data.packing.items import PackingOrder
 from tests.data.helpers import encoded, everything, pack, pack_two_shards, write_files
 
 OPTIONS = ("--size=4", "--shard-size=2")
@@ -62,7 +62,7 @@ def test_a_pack_of_version_1_is_still_known_by_its_dates(source, whole, monkeypa
     manifest["version"], manifest["preprocessing"]["source_checksum"] = 1, "dates"
     (whole / "manifest.json").write_text(json.dumps(manifest))
     assert pack(source, whole, *OPTIONS) == 2
-    monkeypatch.setattr(Plan, "dated_checksum", "dates")
+    monkeypatch.setattr(PackingOrder, "dated_checksum", "dates")
     assert pack(source, whole, *OPTIONS) == 0
 
 

@@ -13,7 +13,7 @@ import cafm
 from cafm import UsageError
 from cafm.evaluation.identity import has_digest, model_digest
 from cafm.evaluation.sampling.job import write_samples
-from cafm.evaluation.sampling.record import Record
+from cafm.evaluation.sampling.record import SamplingRecord
 from cafm.evaluation.stored import open_samples
 from tests.disk import file_size_limit
 from tests.evaluation.sampling.test_job import ALONE, LABELS, stored
@@ -152,7 +152,7 @@ def test_any_damage_to_the_record_is_a_message(tmp_path, wrong):
     for key in ("version", "format", "count", "seed", "protocol", "finished", "class_names"):
         (tmp_path / "sampling.json").write_text(json.dumps(record | {key: wrong}))
         with pytest.raises(UsageError, match=r"sampling\.json is damaged"):
-            Record.read(tmp_path)
+            SamplingRecord.read(tmp_path)
 
 
 def test_a_stored_folder_of_version_2_opens():

@@ -56,7 +56,7 @@ def configuration(model: str, *overrides: str, objective: str = "cafm") -> Confi
     return Config.load([FILES[family], f"gin/objectives/{objective}.gin"], [*sizes, "WARMUP=0", *overrides])
 
 
-class Contestant:
+class BenchTrainer:
     """Those given one `pool` share their weights and optimizer state, so that several fit on one device.
 
     The first fills the pool, and so must have every network that the others have.
@@ -114,7 +114,7 @@ class Contestant:
             groups: dict[str, Any] = {
                 "weights": player.parameters,
                 "buffers": {plain_name(name): buffer for name, buffer in player.model.named_buffers()},
-                "average": player.averages,
+                "average": player.ema_parameters,
                 **player.moments,
             }
             for kind, tensors in groups.items():

@@ -26,7 +26,7 @@ INCEPTION_WIDTH = 2048
 DEFAULT_METRICS = ("Frechet", "PrecisionRecall", "KernelDistance")
 
 
-class Yardstick:
+class Scorer:
     """For samples of one shape. It keeps the features of at most `rows` references."""
 
     def __init__(
