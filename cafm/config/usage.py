@@ -11,7 +11,6 @@ import gin
 
 from cafm.config.config import Config
 from cafm.config.syntax import (
-    SHIPPED,
     Binding,
     Key,
     Macro,
@@ -128,18 +127,22 @@ def differences(saved: Config, current: Config, ignored: Iterable[Key] = ()) -> 
         return {binding.key: _comparable(config.resolve(binding, keep=["STEPS"])) for binding in relevant}
 
     old, new = settings(saved), settings(current)
-    # A saved configuration lists every parameter, so it lacks only those that were added to cafm since.
-    known = {(key.name, key.parameter) for key in old}
-    added = {key for key in new if (key.name, key.parameter) not in known and _is_ours(current.bindings[key])}
-    compared = sorted({*old, *new} - added - set(ignored))
+    # A saved configuration lists every parameter, so it lacks only those that a component has gained since.
+    gained = {key: _earlier_value(key, current) for key in new.keys() - old.keys()}
+    old |= {key: value for key, value in gained.items() if value is not None}
+    compared = sorted({*old, *new} - set(ignored))
     changed = (key for key in compared if old.get(key) != new.get(key))
     return [f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}" for key in changed]
 
 
-def _is_ours(binding: Binding) -> bool:
-    """Whether a value is a default, or comes from a shipped file that the run's own file includes."""
-    shipped = binding.included and binding.file and binding.file.resolve().is_relative_to(SHIPPED)
-    return binding.origin == DEFAULT or bool(shipped)
+def _earlier_value(key: Key, current: Config) -> str | None:
+    """What a run had for a parameter before that existed, if this is known."""
+    component = components().get(key.name)
+    added = ComponentOptions(component and component.cls).added
+    if key.parameter in added and not key.scope:
+        return _comparable(added[key.parameter])
+    binding = current.bindings[key]
+    return _comparable(current.resolve(binding)) if binding.origin == DEFAULT else None
 
 
 def _comparable(value: Any) -> str:

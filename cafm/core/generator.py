@@ -1,5 +1,6 @@
 """The network's edge: whatever a network predicts, a generator returns a velocity."""
 
+from functools import cached_property
 from typing import get_args
 
 import torch
@@ -82,6 +83,18 @@ class Generator(nn.Module):
             return predicted, true
         factor = per_sample((self._divisor(t) / (self.floor or FLOOR)).clamp(0, 1), true)
         return (predicted if self.floor else factor * predicted), factor * true
+
+    @cached_property
+    def latest_time(self) -> float:
+        """The greatest t at which a sampler should ask for the velocity.
+
+        It is below 1 only for predicted noise on a path that ends at α = 0. There the division would magnify
+        a real network's error so much that some samples fly off.
+        """
+        t = torch.linspace(0, 1, 1001, dtype=torch.float64)
+        if self.prediction != "noise" or self._divisor(t)[-1] >= SINGULAR:
+            return 1.0
+        return float(t[self._divisor(t) >= FLOOR].max())
 
     def _divisor(self, t: Tensor) -> Tensor:
         alpha, sigma, _, _ = self.interpolant(t)

@@ -24,7 +24,7 @@ class GuidedField:
         self.guided: list[TensorDict] = [] if empty is None else _joined(condition, empty)
 
     def __call__(self, x: Tensor, t: float, target: float | None = None) -> Tensor:
-        times = [t] if target is None else [t, target]
+        times = [min(t, self.generator.latest_time)] if target is None else [t, target]
         scale = self.sampling.guidance_at(t)
         if scale == 1:
             return self._velocity(x, times, self.condition)

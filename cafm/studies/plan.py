@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -79,7 +79,9 @@ class Plan:
                 if path.is_file() and old_name in (text := read_text(path)):  # as its INIT
                     write_text(path, text.replace(old_name, name))
 
-    def rehearse(self) -> Iterator[tuple[Job, Experiment]]:
+    def rehearse(
+        self, resumed: Callable[[Job], Config | None] = lambda job: None
+    ) -> Iterator[tuple[Job, Experiment]]:
         """Build every run, so that a mistake in the last one does not wait for the first to finish."""
         complaints: dict[str, str] = {}
         excused = {binding.origin for binding in self._own_macros()}
@@ -89,7 +91,10 @@ class Plan:
             parent = job.parent.name if job.parent else None
             try:
                 experiment = assemble(
-                    job.starting_from(parent), strict=False, start=untrained_models.get(parent or "")
+                    job.starting_from(parent),
+                    resumed(job),
+                    strict=False,
+                    start=untrained_models.get(parent or ""),
                 )
             except UsageError as error:
                 raise UsageError(f"In the run {job.name}: {error.message}") from None

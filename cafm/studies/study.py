@@ -14,6 +14,7 @@ from cafm.parallel.world import World
 from cafm.studies.plan import INIT, Job, Plan
 from cafm.studies.report import REPORT_FILES, Outcome, report
 from cafm.studies.scheduler import Scheduler, process_count
+from cafm.training.checkpoints import saved_checkpoints
 from cafm.training.compatibility import keep_inferred
 from cafm.training.experiment import Experiment
 from cafm.training.folder import (
@@ -51,7 +52,7 @@ def train_study(config: Config, folder: Path, world: World, accept: Collection[s
     del experiments, unfinished  # plain networks hold their weights from the start
 
     def start(job: Job) -> Config:
-        return job.starting_from(world.on_first(partial(_start_of, job, folder)))
+        return job.starting_from(world.on_first(partial(_start_of, job, folder, accept)))
 
     with exclusive(folder, world):
         failures = Scheduler(plan.jobs, start, folder, world, accept).train_all(processes)
@@ -72,7 +73,17 @@ def _require_ours(plan: Plan, folder: Path) -> None:
 def _rehearse(plan: Plan, folder: Path, world: World, accept: Collection[str]) -> dict[str, Experiment]:
     """Build every run and compare it with its folder, before any is changed."""
     experiments: dict[str, Experiment] = {}
-    for job, experiment in plan.rehearse():
+
+    def resumed(job: Job) -> Config | None:
+        """The saved configuration of a run that no longer needs the INIT from outside that it began with."""
+        own = folder / job.name
+        return (
+            None
+            if job.parent
+            else world.on_first(lambda: saved_config(own) if saved_checkpoints(own) else None)
+        )
+
+    for job, experiment in plan.rehearse(resumed):
         experiments[job.name] = experiment
         if not (saved := world.on_first(partial(saved_config, folder / job.name))):
             continue
@@ -108,23 +119,24 @@ def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | Non
         ) from None
 
 
-def _start_of(job: Job, folder: Path) -> str | None:
+def _start_of(job: Job, folder: Path, accept: Collection[str]) -> str | None:
     """A run's INIT, which is its parent's folder."""
     if job.parent is None:
         return None
     parent, own = folder / job.parent.name, folder / job.name
     if (own / "parent.sha256").exists() and not (own / INPUTS_FILE).exists() and saved_config(own):
-        _migrate_parent_record(job, parent, own)
+        _migrate_parent_record(job, parent, own, str(INIT) in accept)
     return str(parent)
 
 
-def _migrate_parent_record(job: Job, parent: Path, own: Path) -> None:
+def _migrate_parent_record(job: Job, parent: Path, own: Path, accepted: bool) -> None:
     """cafm 0.1.0 noted the hash of the parent's model file, where `inputs.json` now has INIT."""
     with (parent / MODEL_FILE).open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest().encode()
     require(
-        (own / "parent.sha256").read_bytes() == found,
-        f"{parent} has changed since {own} started from it. {_REMEDY}",
+        accepted or (own / "parent.sha256").read_bytes() == found,
+        f"{parent} has changed since {own} started from it. {_REMEDY} "
+        "If its model file was only rebuilt from its checkpoint, add --accept INIT.",
     )
     inputs = Inputs.read(own, job.config)
     inputs.add(str(INIT), digest_of(read_weights(parent)), "Run.init")

@@ -141,7 +141,15 @@ def check_start(start: StoredModel, network: str, run: Run, data: Data) -> None:
 
 
 def keep_inferred(config: Config, saved: Config) -> None:
-    """Give a run that continues the values that its components inferred at its start, unless they are set."""
+    """Give a run that continues the values that its components inferred at its start, unless they are set.
+
+    For a parameter that was added since, it keeps the earlier behaviour.
+    """
+    for name in {key.name for key in saved.bindings} & components().keys():
+        for parameter, earlier in ComponentOptions(find(name).cls).added.items():
+            if (key := Key("", name, parameter)) not in config.bindings:
+                value = saved.resolve(saved.bindings[key]) if key in saved.bindings else earlier
+                config.update([Binding(key, value, "the run's folder", included=True)])
     for key, binding in saved.bindings.items():
         component, own = components().get(key.name), config.bindings.get(key)
         inferred = component and key.parameter in ComponentOptions(component.cls).inferred

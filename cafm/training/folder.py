@@ -75,6 +75,14 @@ def set_results_aside(folder: Path) -> None:
         (folder / outdated).unlink(missing_ok=True)
 
 
+def set_comparisons_aside(folder: Path, step: int) -> None:
+    """Rename what later scores would be compared with, and remove the preview of `step` to have it drawn again."""
+    for path in (folder / name for name in (START_SCORES_FILE, BEST_SCORES_FILE, BEST_MODEL_FILE)):
+        if path.exists():
+            path.replace(path.with_stem(f"{path.stem}-until-step-{step}"))
+    preview_path(folder, step).unlink(missing_ok=True)
+
+
 def read_scores(path: Path) -> Scores | None:
     """None if they are missing or damaged, and so need measuring again."""
     try:

@@ -7,9 +7,9 @@ from pathlib import Path
 from cafm.config.config import Config
 from cafm.models.files import MODEL_FILE, is_whole
 from cafm.training import folder as files
-from cafm.training.checkpoints import mark_finished, saved_checkpoints
-from cafm.training.inputs import REFERENCE, Inputs, changed_inputs, continued
-from cafm.training.length import abandon, checkpoints_past
+from cafm.training.checkpoints import saved_checkpoints
+from cafm.training.inputs import DATA, INIT, Inputs, changed_inputs, continued
+from cafm.training.length import abandon, checkpoints_past, keep_finished
 from cafm.training.modules import copy_modules, require_room
 from cafm.utils.errors import UsageError, require
 from cafm.utils.files import remove_partial_files
@@ -30,6 +30,7 @@ class History:
         if saved:
             moved = recorded.location_keys(current.digests)
             files.require_same_run(folder, saved, config, moved)
+        if saved and (saved_checkpoints(folder) or (folder / MODEL_FILE).exists()):  # else it starts afresh
             changed = changed_inputs(folder, recorded, current, accept)
         require_room(folder, config, recorded.digests)
         return cls(folder, config, recorded, current, changed)
@@ -60,9 +61,11 @@ class History:
         folder, summary = self.folder, files.read_summary(self.folder)
         remove_partial_files(folder)
         if summary and summary["steps"] == step < steps:
-            mark_finished(folder, step)
-        if not (summary and summary["steps"] == step == steps) or REFERENCE in self.changed:
+            keep_finished(folder, step)
+        if not (summary and summary["steps"] == step == steps) or self.changed:
             files.set_results_aside(folder)
+        if set(self.changed) - {DATA, INIT}:  # the others may all change how a model samples or scores
+            files.set_comparisons_aside(folder, step)
         files.write_config(folder, self.config)
         copy_modules(folder, self.config, step)
         inputs = continued(self.recorded, self.current, self.changed, step) if step else self.current

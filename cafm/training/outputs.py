@@ -10,9 +10,12 @@ from typing import Any
 from PIL import Image
 
 from cafm.core.contracts.training import DISCRIMINATOR
+from cafm.core.stored import StoredModel
 from cafm.evaluation import Scores
+from cafm.evaluation.cache import digest
+from cafm.evaluation.identity import code_of_model
 from cafm.evaluation.scores import differences
-from cafm.models.files import MODEL_FILE, card_of, write_model
+from cafm.models.files import MODEL_FILE, card_of, digest_of, read_weights, write_model
 from cafm.parallel.sharded import gathered
 from cafm.training.checkpoints import Progress
 from cafm.training.experiment import Experiment
@@ -101,7 +104,9 @@ class Outputs:
             scores = kept or self.scores.get(step) or self._score()
             self.world.on_first(partial(scores.save, self.folder / SCORES_FILE))
             self.world.on_first(partial(report_scores, self.folder, scores, self.evaluation.best))
-            summary["scoring"] = None if kept else self.scoring
+            summary["scoring"] = (
+                None if kept else self.world.on_first(lambda: self._scoring_of(read_weights(self.folder)))
+            )
         self.world.on_first(partial(write_summary, self.folder, summary))
 
     def _score(self) -> Scores:
@@ -114,10 +119,13 @@ class Outputs:
         start = self.experiment.start
         if not start or start.path.name != MODEL_FILE or start.card != json.loads(json.dumps(self.card)):
             return None
-        summary = read_summary(start.path.parent) or {}
-        return (
-            read_scores(start.path.with_name(SCORES_FILE)) if summary.get("scoring") == self.scoring else None
-        )
+        if (read_summary(start.path.parent) or {}).get("scoring") != self._scoring_of(start):
+            return None
+        return read_scores(start.path.with_name(SCORES_FILE))
+
+    def _scoring_of(self, model: StoredModel) -> str:
+        """A digest of all that a model's scores depend on."""
+        return digest(self.scoring, digest_of(model), code_of_model(self.model))
 
     def _best(self) -> Scores | None:
         record = self.folder / BEST_SCORES_FILE

@@ -1,7 +1,7 @@
 """Continuous adversarial flow models."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,8 @@ class CAFM(Adversarial):
     Near the end of the path, a predicted sample or noise gives a damped u, and v is damped to match.
     `damp_real=False` leaves v alone, as the paper does for JiT. D can then tell even a perfect G from the data.
     """
+
+    added: ClassVar = {"damp_real": False}
 
     def __init__(
         self,

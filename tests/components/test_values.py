@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from cafm import make
 from cafm.core.contracts.training import Contest
 from cafm.core.generator import Generator, interpolate
+from cafm.models.guidance import GuidedField
 from tests.helpers import CPU
 
 
@@ -145,3 +146,17 @@ def test_gradient_penalties_estimate_the_squared_gradient(name, squared_gradient
     contest = Contest(candidates, score(candidates), None, None, torch.full((count,), 0.5), score)
     assert make(name)(contest).item() == pytest.approx(0.5 * squared_gradient, rel=0.03)
     assert sizes[-1] == count // 4
+
+
+@pytest.mark.parametrize(("path", "latest"), [("Linear", 0.95), ("GVP", 0.968), ("VP", 1)])
+def test_samplers_keep_a_noise_predictor_away_from_a_path_without_signal(path, latest):
+    class Slightly(torch.nn.Module):
+        prediction = "noise"
+
+        def forward(self, x, t, condition):
+            return make(path)(t[:, None]).sigma * x + 0.05
+
+    generator = Generator(Slightly(), make(path))
+    assert generator.latest_time == pytest.approx(latest, abs=2e-3)
+    field = GuidedField(generator, make("Sampling"), None)
+    assert field(torch.zeros(1, 1), 1.0).abs() < 1.7

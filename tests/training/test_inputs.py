@@ -110,6 +110,7 @@ def test_an_accepted_reference_scores_the_run_again_and_never_competes_with_the_
     cafm.train(FM, settings, "run", accept="REFERENCE")
     assert reference_of("scores.json") != before == reference_of("scores-step-000000012.json")
     cafm.train(FM, [*settings, "STEPS=18"], "run")
+    assert reference_of("best-until-step-12.json") == before
     assert reference_of("best.json") == reference_of("scores.json")
 
 
@@ -158,6 +159,9 @@ def test_a_study_of_the_first_release_is_complete_and_can_be_extended(stored_stu
     assert caplog.text.count("is complete") == 2
     cafm.train("study.gin", ["cafm/STEPS=6"], "out")
     assert "Resuming from step 4" in caplog.text
+    assert "CAFM.damp_real = False" in (stored_study / "out/cafm/config.gin").read_text()  # as it began
+    with pytest.raises(UsageError, match="damp_real was False and is now True"):
+        cafm.train("study.gin", ["cafm/STEPS=8", "cafm/CAFM.damp_real=True"], "out")
     recorded = json.loads((stored_study / "out/cafm/inputs.json").read_text())["digests"]
     assert recorded.keys() == {"DATA", "INIT", "REFERENCE", "anchor.py"}
 
@@ -186,3 +190,34 @@ def test_no_message_quotes_a_signature_or_a_password(setting):
     with pytest.raises(UsageError) as caught:
         cafm.train(FM, [setting.replace("URL", "http://me:SECRET@127.0.0.1:9/a.pt?sig=SECRET")], "run")
     assert "SECRET" not in str(caught.value)
+
+
+def test_accepted_code_is_scored_again_and_a_run_without_checkpoints_needs_no_accepting(own_gin, tmp_path):
+    settings = [*SHORT_CAFM, *SCORED, "REFERENCE=digits-test"]
+    run = cafm.train(own_gin, settings, "run")
+    (tmp_path / "own_loss.py").write_text(MODULE.replace("mean", "sum"))
+    cafm.train(own_gin, settings, "run", accept="own_loss.py")
+    assert (run / "scores-step-000000012.json").exists() and (run / "scores.json").exists()
+
+    shutil.rmtree(run / "checkpoints")
+    for name in ("model.safetensors", "summary.json"):
+        (run / name).unlink()
+    (tmp_path / "own_loss.py").write_text(MODULE)
+    assert final_state(cafm.train(own_gin, settings, "run"))["generator/updates"][0] == 3
+
+
+def test_a_starts_scores_belong_to_its_weights_and_not_to_its_folder(tmp_path):
+    settings = [*SHORT, *SCORED, "REFERENCE=digits-test"]
+    first, second = (cafm.train(FM, [*settings, f"SEED={seed}"], f"fm{seed}") for seed in (1, 2))
+    shutil.copy(second / "model.safetensors", first)
+    run = cafm.train(FM, [*settings, f"INIT={first}"], "run")
+    assert (run / "start.json").read_text() == (second / "scores.json").read_text()
+
+
+def test_a_study_goes_on_after_its_start_is_deleted():
+    start = cafm.train(FM, SHORT, "fm")
+    settings = [*SHORT, "WARMUP=1", "STEPS=18", "INIT=fm", "REFERENCE=None"]
+    cafm.train("gin/ablations/fm_control.gin", settings, "study")
+    shutil.rmtree(start)
+    study = cafm.train("gin/ablations/fm_control.gin", [*settings, "STEPS=19"], "study")
+    assert final_state(study / "fm")["generator/updates"][0] == 19

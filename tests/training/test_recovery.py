@@ -198,3 +198,17 @@ def test_a_users_schedule_is_only_sampled_in_a_very_long_run():
 
     assert count_updates(schedule, 17 * 10**9)["generator"] == pytest.approx(10**9, rel=0.01)
     assert calls["all"] <= 200_000
+
+
+def test_going_back_restores_the_best_model_and_the_previews(tmp_path):
+    periodic = ["Evaluation.every=12", "Execution.preview_every=12", "generator/Optimizer.rate=0.01"]
+    kept = ("best.json", "best.safetensors")
+    before = [(train(tmp_path, *periodic) / name).read_bytes() for name in kept]
+    train(tmp_path, *periodic, "STEPS=24")
+    (tmp_path / "best.safetensors").write_bytes(b"a later model")
+    train(tmp_path, *periodic, accept="STEPS")
+    assert [(tmp_path / name).read_bytes() for name in kept] == before
+    assert [path.name for path in (tmp_path / "samples").iterdir()] == ["step-000000012.png"]
+    assert (
+        tmp_path / "checkpoints/abandoned-step-000000024/best.safetensors"
+    ).read_bytes() == b"a later model"

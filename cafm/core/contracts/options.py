@@ -13,13 +13,14 @@ Method = Callable[..., Any] | None
 
 
 class ComponentOptions:
-    """Of any component. Each lists parameters of its constructor.
+    """Of any component. Each names parameters of its constructor.
 
     adjustable: may change when a run resumes.
     inherited: a run takes them over from the codec or the conditioner of its INIT.
     inferred: worked out by the component when they are None, and stored as its attributes of these names.
     locations: say where weights lie, and may change as long as `signature()` does not.
     incidental: do not affect what a stored model computes.
+    added: by parameter, the value that gives the behaviour from before it existed. Older runs resume with that.
     """
 
     adjustable: Sequence[str] = ()
@@ -27,6 +28,7 @@ class ComponentOptions:
     inferred: Sequence[str] = ()
     locations: Sequence[str] = ()
     incidental: Sequence[str] = ()
+    added: Mapping[str, Any] = {}
 
     def __init__(self, component: Any) -> None:
         """`component` is an instance or a class."""
