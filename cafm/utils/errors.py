@@ -1,29 +1,28 @@
 """Failures that a user can mend, and the helpers that word them."""
 
 import difflib
-import re
 import shlex
 import sys
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
-# As in pyproject.toml, which an installed copy lacks, just as a bare clone lacks a package's metadata.
+from cafm.utils.urls import shown_in_sentence
+
+# Repeated from pyproject.toml: an installed copy lacks that file, and a bare clone lacks package metadata.
 EXTRAS = {
     "latents": ["diffusers>=0.37"],
     "text": ["diffusers>=0.37", "transformers>=4.56", "jinja2>=3.1"],
     # The torchvision that comes with torch-fidelity could otherwise replace torch with one that is too new.
     "evaluation": ["torch-fidelity>=0.4", "transformers>=4.56", "torch>=2.11,<2.15"],
 }
-# A URL's user and password, and a query with values. A path may have lost one of the two slashes.
-_URL_SECRETS = re.compile(r"(?:(?<=://)|(?<=:/))[^\s/@]+@|(?<=\S)\?[\w%.-]+=[^\s'\"]*")
 
 
 class UsageError(Exception):
     """A user's mistake. The message names the file, the cause and the remedy; commands exit with 2."""
 
     def __init__(self, message: str) -> None:
-        message = _URL_SECRETS.sub("", message)  # whichever value it quotes
+        message = shown_in_sentence(message)  # any value that it quotes may be a signed URL
         super().__init__(message)
         self.message = message  # gin appends its own call stack to str(error)
 
@@ -41,23 +40,29 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence offering the known name nearest to `name`, with a leading space, or nothing."""
+    """Return " Did you mean …?" with the known name nearest to `name`, or "" if none is near."""
     spellings = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
 
 
 def require(condition: object, message: str) -> None:
+    """Raise a `UsageError` with the message unless the condition holds."""
     if not condition:
         raise UsageError(message)
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+    """Write a count with its noun, as in "1 class" or "1,000 classes"."""
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's packages, since an index may give a stranger's package for `cafm[extra]`."""
+    """Return the pip command that installs an extra.
+
+    It names the extra's packages, since an index may give a stranger's package for `cafm[extra]`.
+    """
     packages = " ".join(f'"{package}"' for package in EXTRAS[extra])
     return f"{shlex.quote(sys.executable)} -m pip install {packages}"
 

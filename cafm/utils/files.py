@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -10,17 +11,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+
+from filelock import FileLock, Timeout
 
 from cafm.utils.errors import UsageError, require
-
-if sys.platform != "win32":
-    import fcntl
+from cafm.utils.urls import is_url, shown
 
 _PARTIAL = re.compile(r"\.\d+\.partial\..+")
 _LOCK = ".writing"
+_NO_LOCK = (OSError, NotImplementedError)  # what filelock raises on a file system without locks
 _ACCESS_LIST = "system.posix_acl_access"
 
 
@@ -59,8 +60,9 @@ def scratch_folder(target: Path) -> Iterator[Path]:
     prefix, scratch = f".{os.getpid()}.partial.", None
     try:
         scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
-        with (scratch / _LOCK).open("wb") as lock:
-            _try_lock(lock)
+        with ExitStack() as stack:
+            with suppress(*_NO_LOCK):
+                stack.enter_context(FileLock(scratch / _LOCK, timeout=0))
             yield scratch
     except OSError as error:
         if error.filename and prefix not in str(error.filename2 or error.filename):
@@ -92,11 +94,12 @@ def copy_file(source: Path, path: Path) -> None:
 
 def require_not_url(location: str | Path) -> None:
     """Refuse a URL where a file is needed, without repeating a password or a signature."""
-    if found := re.match(r"(https?):/+(?:[^/?]*@)?([^?]*)", str(location), re.IGNORECASE):
-        raise UsageError(f"{found[1]}://{found[2]} is a URL. Download it, and give its path.")
+    url = re.sub(":/+", "://", str(location), count=1)  # a Path keeps only one of the slashes
+    require(not is_url(url), f"{shown(url)} is a URL. Download it, and give its path.")
 
 
 def read_text(path: Path) -> str:
+    """Read a user's UTF-8 file, with or without a byte-order mark."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -104,58 +107,82 @@ def read_text(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file whole or not at all."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def cache_folder() -> Path:
-    """For what can be computed again."""
+    """Return the folder for results that can be computed again."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cafm"
     return Path(os.environ.get("CAFM_CACHE") or home).expanduser()
 
 
+def file_version(status: os.stat_result) -> tuple[int, int, int]:
+    """Return values that change whenever the file does. A copy can restore mtime, but not ctime."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def stamp(paths: Iterable[Path]) -> str:
-    """A short text that changes when any of the files is moved or written to. It does not read them."""
-    running = hashlib.sha256()
-    for path in paths:
-        status = path.stat()
-        running.update(
-            repr((path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
-        )
-    return running.hexdigest()[:32]
+    """Return a short text that changes when any of the files is moved or written to. It does not read them."""
+    return json_digest([(str(path.absolute()), file_version(path.stat())) for path in paths])[:32]
 
 
-class CachedDigest:
-    """A digest of some files, kept in the cache for as long as their sizes and dates stay the same.
+def json_digest(values: object) -> str:
+    """Return the SHA-256 of JSON values. Stored files hold such digests, so the rule cannot change."""
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
-    `form` is a regular expression that it matches: by default, that of SHA-256.
-    """
 
-    def __init__(self, purpose: str, paths: Iterable[Path], form: str = "[0-9a-f]{64}") -> None:
-        self.form = form.encode()
-        self.path = cache_folder() / "digests" / f"{purpose}-{stamp(paths)}.txt"
+class CacheEntry:
+    """Bytes that were computed from some files, kept for as long as their sizes and dates stay the same."""
 
-    def read(self) -> str | None:
-        """None if it is not there, or damaged."""
+    def __init__(self, folder: str, purpose: str, paths: Iterable[Path]) -> None:
+        self.path = cache_folder() / folder / f"{purpose}-{stamp(paths)}"
+
+    def load(self) -> bytes | None:
+        """Return the stored bytes, or None if they are missing or damaged."""
         with suppress(OSError):
-            if found := re.fullmatch(self.form, self.path.read_bytes()):
-                return found[0].decode()
+            stored = self.path.read_bytes()
+            if stored[:32] == self._checksum(stored[32:]):
+                return stored[32:]
         return None
 
+    def store(self, data: bytes) -> bytes:
+        """Store the bytes if the cache can be written, and return them."""
+        with suppress(OSError), replacing(self.path) as partial:
+            partial.write_bytes(self._checksum(data) + data)
+        return data
+
+    def _checksum(self, data: bytes) -> bytes:
+        return hashlib.sha256(self.path.name.encode() + data).digest()
+
+
+class CachedDigest(CacheEntry):
+    """A cache entry that holds a short text. `form`, a regular expression, is what the text must match."""
+
+    def __init__(self, purpose: str, paths: Iterable[Path], form: str = ".+") -> None:
+        super().__init__("digests", purpose, paths)
+        self.form = form
+
+    def read(self) -> str | None:
+        """Return the stored text, or None if it is missing or damaged."""
+        text = (self.load() or b"").decode()
+        return text if re.fullmatch(self.form, text) else None
+
     def write(self, digest: str) -> str:
-        with suppress(OSError):
-            remove_partial_files(self.path.parent)
-            write_text(self.path, digest)
-        return digest
+        """Store the text if the cache can be written, and return it."""
+        remove_partial_files(self.path.parent)
+        return self.store(digest.encode()).decode()
 
 
 def flush_to_disk(path: Path) -> None:
+    """Wait until a file's content is on the disk."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 def _destination(path: Path) -> Path:
-    """Where a link leads. A link to a write-protected file, as in a data store, is itself replaced."""
+    """Return the file to replace: where a link leads, or the link itself if that file is write-protected."""
     if not path.is_symlink():
         require(path.is_file() or not path.exists(), f"{path} is not a regular file. Move it away.")
         return path
@@ -173,7 +200,7 @@ def _keep_permissions(old: Path, new: Path) -> None:
         except OSError:
             mode &= ~stat.S_IRWXG
     if sys.platform == "linux":
-        with suppress(OSError):  # one that the folder handed down
+        with suppress(OSError):  # an access list that was inherited from the folder
             os.removexattr(new, _ACCESS_LIST)
         with suppress(OSError):
             os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
@@ -184,14 +211,15 @@ def _keep_permissions(old: Path, new: Path) -> None:
 
 
 def _restrict(path: Path, source: Path) -> None:
+    """Take from `path` the permissions that would give it more readers than `source` has."""
     theirs, ours = source.stat(), path.stat()
     others = theirs.st_mode & stat.S_IRWXO
     group = theirs.st_mode & stat.S_IRWXG if theirs.st_gid == ours.st_gid else others << 3
     allowed = group | others
-    allowed |= (
+    writable = (
         allowed & (stat.S_IRGRP | stat.S_IROTH)
-    ) >> 1  # it is about reading: a reader may write a copy
-    _set_mode(path, ours.st_mode & (stat.S_IRWXU | allowed))
+    ) >> 1  # whoever may read the source may write the copy
+    _set_mode(path, ours.st_mode & (stat.S_IRWXU | allowed | writable))
 
 
 def _set_mode(path: Path, mode: int) -> None:
@@ -200,18 +228,11 @@ def _set_mode(path: Path, mode: int) -> None:
 
 
 def _is_abandoned(scratch: Path) -> bool:
-    """Its writer takes the lock before it writes anything, and the system releases that when it ends."""
-    if not any(path.name != _LOCK for path in scratch.iterdir()):
+    """Whether a scratch folder's writer has died. The system then releases the lock that it held."""
+    if all(path.name == _LOCK for path in scratch.iterdir()):  # a live writer may be about to take the lock
         return time.time() - scratch.stat().st_mtime > 10
-    with (scratch / _LOCK).open("ab") as lock:
-        return _try_lock(lock)
-
-
-def _try_lock(file: IO[bytes]) -> bool:
-    """False if another holds the lock. A system without locks cannot tell."""
-    if sys.platform != "win32":
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
-    return True
+    try:
+        with FileLock(scratch / _LOCK, timeout=0):
+            return True
+    except _NO_LOCK as error:
+        return not isinstance(error, Timeout)

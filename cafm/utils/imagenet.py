@@ -14,12 +14,12 @@ ASSETS = Path(__file__).parents[1] / "assets"
 
 @cache
 def imagenet_synsets() -> list[str]:
-    """The WordNet ids of ILSVRC 2012's classes, sorted, which is how public checkpoints number them."""
+    """Return the WordNet ids of ILSVRC 2012's classes, sorted, which is how public checkpoints number them."""
     return (ASSETS / "imagenet_synsets.txt").read_text().split()
 
 
 def number_of(name: str, class_names: Sequence[str]) -> int | None:
-    """The class that `name` means, or None if the classes are not ImageNet's."""
+    """Find the class with this English name. Return None if the classes are not ImageNet's."""
     if not (known := _numbers_by_name(tuple(class_names))):
         return None
     numbers = known.get(name.lower().replace("_", " "), [])
@@ -30,7 +30,7 @@ def number_of(name: str, class_names: Sequence[str]) -> int | None:
 
 @lru_cache(4)
 def _numbers_by_name(class_names: tuple[str, ...]) -> dict[str, list[int]]:
-    """A class's first name outranks the synonyms of other classes."""
+    """Map English names to class numbers. A class's first name wins over the synonyms of other classes."""
     lines = (ASSETS / "imagenet_names.txt").read_text("utf-8").lower().splitlines()
     names = dict(zip(imagenet_synsets(), lines, strict=True))
     first: dict[str, list[int]] = {}

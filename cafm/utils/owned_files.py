@@ -28,10 +28,12 @@ class WrittenFiles:
         }
 
     def is_ours(self, name: str) -> bool:
+        """Whether cafm wrote this file, and nobody has edited it since."""
         path = self.folder / name
         return name in self.checksums and path.is_file() and _checksum(path) in self.checksums[name]
 
     def require_replaceable(self, names: Iterable[str], origin: str) -> None:
+        """Refuse to go on if any of these files is the user's. `origin` names the command in the message."""
         for name in names:
             require(
                 not (self.folder / name).exists() or self.is_ours(name),
@@ -47,7 +49,7 @@ class WrittenFiles:
         write_text(self.path, json.dumps({"version": VERSION, "files": self.checksums}) + "\n")
 
     def write(self, name: str, content: bytes) -> None:
-        """Call `require_replaceable` first."""
+        """Write a file and list it. Call `require_replaceable` first."""
         with replacing(self.folder / name) as partial:
             partial.write_bytes(content)
             self.expect({name: partial})

@@ -21,14 +21,14 @@ def is_image(shape: tuple[int, ...]) -> bool:
 
 
 def picture(sample: Tensor) -> Image.Image:
-    """One image (C, H, W), either uint8 or in [−1, 1]."""
+    """Turn one image (C, H, W), either uint8 or in [−1, 1], into a Pillow image."""
     require(is_image(sample.shape), f"A sample of shape {tuple(sample.shape)} is no image.")
     pixels = sample if sample.dtype == uint8 else to_bytes(sample.detach())
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 
 def grid(samples: Tensor, columns: int | None = None) -> Image.Image:
-    """Images (N, C, H, W) in rows on white. Without `columns` the grid is about square."""
+    """Lay images (N, C, H, W) out in rows on white. Without `columns` the grid is about square."""
     tiles = [picture(sample) for sample in samples]
     columns = min(columns or math.ceil(math.sqrt(len(tiles))), len(tiles))
     zoom = math.ceil(SMALLEST_TILE / max(tiles[0].size))
@@ -42,7 +42,10 @@ def grid(samples: Tensor, columns: int | None = None) -> Image.Image:
 
 
 def to_bytes(images: Tensor, rounding: Rounding = "nearest") -> Tensor:
-    """[−1, 1] → uint8. Each rule keeps its authors' order of operations, which decides the ties."""
+    """Convert values in [−1, 1] to uint8.
+
+    Each rounding keeps the order of operations of the published code that uses it, which decides the ties.
+    """
     images = images.float().nan_to_num()
     if rounding == "half_up":
         return (127.5 * images + 128).clamp(0, 255).to(torch.uint8)

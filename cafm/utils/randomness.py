@@ -8,7 +8,7 @@ import torch
 
 
 def derive_seed(*position: int | str) -> int:
-    """A 63-bit seed that depends on every part of `position`, for example (seed, "step", 17)."""
+    """Derive a 63-bit seed from every part of `position`, for example (seed, "step", 17)."""
     digest = hashlib.blake2b("/".join(map(str, position)).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1
 
@@ -23,7 +23,7 @@ def reseed(device: torch.device, *position: int | str) -> None:
 
 @contextmanager
 def seeded(device: torch.device, *position: int | str) -> Iterator[None]:
-    """`reseed` for one block, leaving the caller's random state as it was."""
+    """Reseed for one block, and then restore the caller's random state."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         reseed(device, *position)
         yield

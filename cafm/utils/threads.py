@@ -25,8 +25,13 @@ def forward_work(network: nn.Module, shape: tuple[int, ...], batch: int) -> floa
     return sum(parameter.numel() for parameter in network.parameters()) * positions * batch
 
 
+def available_cores() -> int:
+    """Count the cores on which this process may run."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def available_threads() -> int:
-    """The most threads that this process may use, whatever `threads_for` has set for now."""
+    """Return the most threads that this process may use, whatever `threads_for` has set for now."""
     return _available.get() or torch.get_num_threads()
 
 
@@ -36,13 +41,12 @@ def set_by_user() -> bool:
         return False
     if os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"):
         return True
-    # Torch's default is the machine's physical cores, as for its other pool, or those that this process may use.
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return torch.get_num_threads() not in (torch.get_num_interop_threads(), allowed)
+    # Torch's default is the number of physical cores, like its inter-op pool's, or of the available ones.
+    return torch.get_num_threads() not in (torch.get_num_interop_threads(), available_cores())
 
 
 def thread_count(work: float) -> int:
-    """The threads for `work`, from `forward_work`. The load plays no part, so results stay repeatable."""
+    """Choose the threads for `work`, from `forward_work`. It ignores the load, so results stay repeatable."""
     if set_by_user():
         return available_threads()
     return max(1, int(min(work / WORK_PER_THREAD, available_threads())))

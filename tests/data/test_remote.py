@@ -118,3 +118,18 @@ def test_no_secret_reaches_a_message_about_gin(tmp_path, text):
 def test_an_override_keeps_its_secret_out_of_its_origin():
     binding = read_override("DATA=['https://me:SECRET@h/a', 'https://h/b?sig=SECRET']")
     assert binding.value[1] == "https://h/b?sig=SECRET" and "SECRET" not in binding.origin
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("https://me:SE'CRET@h/a?name=UTF-8''a&sig=SECRET", "https://h/a"),
+        ("https://h/a?SECRET", "https://h/a"),
+        ("s3:/key:SECRET@bucket/a", "s3:/bucket/a"),
+        ("C:/me@work/a", "C:/me@work/a"),
+    ],
+)
+def test_a_message_loses_its_secrets_and_keeps_its_other_words(url, expected):
+    assert str(UsageError(f"Is ['{url}', 3] meant? Try {url} again.")) == (
+        f"Is ['{expected}', 3] meant? Try {expected} again."
+    )

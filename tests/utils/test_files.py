@@ -86,6 +86,15 @@ def test_only_abandoned_partial_files_are_removed(tmp_path):
     assert {path.name for path in tmp_path.rglob("*")} == {"samples", "live", *kept}
 
 
+def test_files_are_written_where_there_are_no_locks(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    write_text(path := tmp_path / "file", "whole")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "whole"
+
+
 def test_a_cached_digest_is_dropped_when_damaged_or_outdated(tmp_path):
     write_text(path := tmp_path / "file", "old")
     cached = CachedDigest("test", [path])

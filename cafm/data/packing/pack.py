@@ -31,8 +31,8 @@ from cafm.data.packing.survey import scaling_of_files
 from cafm.data.samples import array_bytes
 from cafm.data.signatures import signature_of
 from cafm.data.tars import END, write_record
-from cafm.data.workers import available_cores
 from cafm.utils.errors import UsageError, require
+from cafm.utils.threads import available_cores
 from cafm.utils.urls import shown
 
 SHARD_BYTES, SHARD_SAMPLES = 256 << 20, 10_000  # by default, a shard holds no more raw pixels or samples
