@@ -1,7 +1,6 @@
 """Samples from WebDataset shards."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby, islice
@@ -14,21 +13,19 @@ from tensordict import TensorDict
 import cafm
 from cafm.core.contracts.data import Batches, Cursor, DataInfo
 from cafm.data import images
-from cafm.data.batches import CorruptSamples, WorkerBatch
+from cafm.data.batches import CorruptionCounter, Feed, collate
 from cafm.data.buckets import Size, bucket_sizes, nearest
 from cafm.data.digest import content_digest, stream_identities
-from cafm.data.images import Unreadable
 from cafm.data.index import Index
-from cafm.data.indexed import bucketed_batches, indexed_batches
+from cafm.data.indexed import IndexedBatches
 from cafm.data.locate import BUILT_IN, Location, locate
 from cafm.data.records import Record
-from cafm.data.samples import Decoder, Sample, collate, has_caption, payload_of, raw_label
+from cafm.data.samples import Decoder, Sample, has_caption, payload_of, raw_label, unless_corrupt
 from cafm.data.streams import StreamFeed, stream_records
 from cafm.data.workers import default_workers
-from cafm.utils.errors import UsageError, require
+from cafm.utils.errors import Unreadable, UsageError, require
 from cafm.utils.urls import shown
 
-NO_DATA = "Set DATA to a folder of shards, which `cafm pack` makes."
 PROBED = 32  # shards without a manifest are judged by this many of their first samples
 
 
@@ -86,23 +83,22 @@ class Shards:
         )
 
     def batches(self, cursor: Cursor) -> Batches:
-        tally = CorruptSamples(self.max_corrupt, self.info.count)
-        if self._sizes:
-            return bucketed_batches(self._index, self._decoders, self._bucket_of, cursor, self.workers, tally)
-        if self._indexed:
-            return indexed_batches(self._index, self._decoder, cursor, self.workers, tally)
-        return StreamFeed(self._location.shards, self._decoder, cursor, self.workers, tally)
+        corruption = CorruptionCounter(self.max_corrupt, self.info.count)
+        if not self._indexed:
+            return StreamFeed(self._location.shards, self._decoder, cursor, self.workers, corruption)
+        dataset = IndexedBatches(self._index, self._decoders, self._bucket_of, cursor)
+        return Feed(dataset.iterate(self.workers), corruption)
 
     def once(self, batch: int = 256) -> Iterator[TensorDict]:
-        """Every sample once, in stored order within each bucket. Corrupt samples are counted and left out."""
+        """Yield every sample once, in stored order within each bucket. Corrupt ones are counted and left out."""
         for _, samples in groupby(self._samples(), lambda sample: sample.x.shape):
             while chunk := list(islice(samples, batch)):
-                yield WorkerBatch.of(collate(chunk)).fields()
+                yield collate(chunk).fields()
 
     def _digest(self) -> str:
-        location = self._location
-        identities = self._index.checksums if location.seekable else stream_identities(location.shards)
-        return content_digest(location, identities)
+        if self._location.seekable:
+            return content_digest(self._location, [shard.checksum for shard in self._index.shards])
+        return content_digest(self._location, stream_identities(self._location.shards))
 
     def _empty_classes(self, classes: int) -> tuple[int, ...]:
         if manifest := self._location.manifest:
@@ -110,18 +106,18 @@ class Shards:
         return tuple(sorted(set(range(classes)) - self._index.labels)) if self._indexed else ()
 
     def _samples(self) -> Iterator[Sample]:
-        tally = CorruptSamples(self.max_corrupt, self.info.count)
+        corruption = CorruptionCounter(self.max_corrupt, self.info.count)
         pairs = ((self._decoder, record) for record in self._records())
-        if self._sizes:
+        if self._bucket_of is not None:
             numbers = self._bucket_of.argsort(kind="stable")
             pairs = ((self._decoders[self._bucket_of[n]], self._index[n]) for n in numbers)
         for decoder, record in pairs:
             try:
                 yield decoder(record)
-                tally.add(1, ())
+                corruption.add(1)
             except Unreadable as error:
-                tally.add(1, [(record.name, str(error))])
-        tally.report()
+                corruption.add(1, [(record.name, str(error))])
+        corruption.report()
 
     def _records(self) -> Iterator[Record]:
         if self._indexed:
@@ -131,7 +127,7 @@ class Shards:
     @cached_property
     def _location(self) -> Location:
         if self.path is None:
-            raise UsageError(NO_DATA)
+            raise UsageError("Set DATA to a folder of shards, which `cafm pack` makes.")
         return locate(self.path)
 
     @cached_property
@@ -144,7 +140,7 @@ class Shards:
 
     @cached_property
     def _sizes(self) -> list[Size]:
-        """Of the buckets, if there are any."""
+        """The heights and widths of the buckets, if there are any."""
         if manifest := self._location.manifest:
             sizes = [(height, width) for height, width in manifest.buckets]
         else:
@@ -160,15 +156,18 @@ class Shards:
         return sizes
 
     @cached_property
-    def _bucket_of(self) -> np.ndarray:
+    def _bucket_of(self) -> np.ndarray | None:
+        """The bucket of each sample, if there are buckets."""
+        if not self._sizes:
+            return None
         heights, widths = self._index.sizes().T
         buckets = nearest(self._sizes, heights.clip(min=1), widths.clip(min=1))
         fullest = np.bincount(buckets[heights > 0], minlength=1).argmax()
-        return np.where(heights > 0, buckets, fullest)  # where an unreadable image finds a stand-in
+        return np.where(heights > 0, buckets, fullest)  # an unreadable image is best replaced there
 
     @cached_property
     def _decoders(self) -> list[Decoder]:
-        """One for each bucket."""
+        """One decoder for each bucket, or a single one."""
         first, manifest = self._decoder, self._location.manifest
         if not self._sizes:
             return [first]
@@ -229,7 +228,7 @@ class Shards:
             return len(self._location.manifest.class_names)
         if self.classes is not None:
             return self.classes
-        labelled = _any_label(records)
+        labelled = any(unless_corrupt(raw_label, record) is not None for record in records)
         if self._location.remote:
             require(
                 not labelled,
@@ -238,14 +237,14 @@ class Shards:
             )
             return 0
         require(
-            self._index.classes or not labelled,
+            self._index.labels or not labelled,
             f"The labels in {self.name} are not class numbers. Have `cafm pack` number them, "
             "or set Shards.classes=0 to ignore them.",
         )
-        return self._index.classes
+        return max(self._index.labels, default=-1) + 1
 
     def _stored_form(self, records: Sequence[Record]) -> tuple[tuple[int, ...], str]:
-        """The shape and type of the first readable sample, in colour if any of the others is."""
+        """Find the shape and type of the first readable sample, in colour if any of the others is."""
         forms, reason = [], ""
         for record in records:
             try:
@@ -260,11 +259,3 @@ class Shards:
                 return forms[-1]
         require(forms, f"None of the first samples in {self.name} can be read. {reason}.")
         return forms[0]
-
-
-def _any_label(records: Sequence[Record]) -> bool:
-    for record in records:
-        with suppress(Unreadable):
-            if raw_label(record) is not None:
-                return True
-    return False

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def bucket_sizes(side: int) -> list[Size]:
-    """The square first. Each is as large as side² pixels allow."""
+    """List the buckets' sizes, the square first. Each is as large as side² pixels allow."""
     require(side % MULTIPLE == 0, f"Buckets need a size that is a multiple of {MULTIPLE}, unlike {side}.")
     units = side // MULTIPLE
     shorts = (round(units / math.sqrt(ratio)) for ratio in RATIOS)
@@ -28,7 +28,7 @@ def bucket_sizes(side: int) -> list[Size]:
 
 
 def nearest(sizes: Sequence[Size], heights: np.ndarray | int, widths: np.ndarray | int) -> np.ndarray:
-    """For each image, the number of the bucket that crops the least."""
+    """Return for each image the number of the bucket that crops the least."""
     slopes = np.log([height / width for height, width in sizes])
     order = slopes.argsort()
     borders = (slopes[order][1:] + slopes[order][:-1]) / 2
@@ -57,7 +57,8 @@ class BucketOrder:
             )
 
     def take(self, step: int, share: range) -> tuple[int, np.ndarray]:
-        """The step's bucket, and the numbers of the samples at these positions of its batch."""
+        """Return the step's bucket, and the numbers of the samples at these positions of its batch."""
+        # Only the turns near this step are sorted. Those that are surely earlier are just counted.
         margin, earlier, near = len(self.members) + 1, 0, []
         for bucket, members in self.members.items():
             n = len(members)

@@ -4,12 +4,9 @@ import hashlib
 import json
 import re
 import tarfile
-from collections.abc import Iterable, Iterator
+from typing import IO
 
-from cafm.data.manifest import Shard
-from cafm.data.tars import BLOCK, Member
-from cafm.utils.errors import require
-from cafm.utils.urls import shown
+from cafm.data.tars import BLOCK
 
 HEADER_BYTES = 2 * BLOCK
 
@@ -21,35 +18,24 @@ class Checksum:
         self.hash = hashlib.sha256()
 
     def add(self, name: str, size: int, data: bytes) -> None:
+        """Add one file."""
         self.hash.update(f"{name}\0{size}\0".encode())
         self.hash.update(data)
 
     def add_values(self, values: object) -> None:
+        """Add JSON values."""
         self.hash.update(json.dumps(values).encode())
-
-    def adding(self, files: Iterable[Member]) -> Iterator[Member]:
-        for file in files:
-            self.add(file.name, file.size, file.data)
-            yield file
 
     def __str__(self) -> str:
         return self.hash.hexdigest()
 
 
-def header_with(checksum: Checksum) -> bytes:
-    """The start of a shard: a comment on the whole archive, which tar programs and WebDataset pass over."""
+def checksum_header(checksum: Checksum) -> bytes:
+    """Make the start of a shard: a comment on the whole archive, which tar programs and WebDataset ignore."""
     return tarfile.TarInfo.create_pax_global_header({"comment": f"cafm checksum {checksum}"})
 
 
-def stated_checksum(start: bytes) -> str | None:
-    """The checksum in a shard's first `HEADER_BYTES`, if `cafm pack` put one there."""
-    found = re.match(rb"\d+ comment=cafm checksum ([0-9a-f]{64})\n", start[BLOCK:])
+def read_checksum(file: IO[bytes]) -> str | None:
+    """Read a shard's first `HEADER_BYTES`, and return the checksum there if `cafm pack` wrote one."""
+    found = re.match(rb"\d+ comment=cafm checksum ([0-9a-f]{64})\n", file.read(HEADER_BYTES)[BLOCK:])
     return found[1].decode() if found else None
-
-
-def check_checksum(shard: Shard, found: str | None) -> None:
-    require(
-        shard.checksum in (None, found),
-        f"The shard {shown(shard.name)} does not have the checksum that its manifest gives: it was replaced or "
-        "is damaged. Copy it again, or remove the folder and pack anew.",
-    )

@@ -1,14 +1,14 @@
-"""An identity of a data set's content, which is the same wherever the shards lie."""
+"""Identifies a data set by its content, wherever the shards lie."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from cafm.data.checksums import HEADER_BYTES, check_checksum, stated_checksum
+from cafm.data.checksums import read_checksum
 from cafm.data.locate import Location, file_name, open_shard
 from cafm.data.manifest import Shard
-from cafm.data.remote import start_of
+from cafm.data.remote import open_url
+from cafm.utils.files import json_digest
 from cafm.utils.urls import is_url
 
 PROBED_SHARDS = 16  # of remote shards, since each costs a request
@@ -16,14 +16,14 @@ PROBE_BYTES = 32 << 10
 
 
 def content_digest(location: Location, identities: Sequence[object]) -> str:
-    """From the identity of each shard, and from what the manifest adds to their meaning."""
+    """Combine the identities of the shards with what the manifest says about their samples."""
     manifest = location.manifest
     meaning = [manifest.shape, manifest.class_names, manifest.buckets] if manifest else None
-    return hashlib.sha256(json.dumps([meaning, list(identities)]).encode()).hexdigest()
+    return json_digest([meaning, identities])
 
 
 def stream_identities(shards: Sequence[Shard]) -> list[object]:
-    """What can be known of each shard without reading it through. Any that is opened must fit its manifest."""
+    """Identify each shard without reading it through. Any that is opened must fit its manifest."""
     last = len(shards) - 1
     probed = {last * n // (PROBED_SHARDS - 1) for n in range(PROBED_SHARDS)}
     return [
@@ -37,10 +37,11 @@ def stream_identities(shards: Sequence[Shard]) -> list[object]:
 def _probe(shard: Shard) -> object:
     if shard.checksum:
         with open_shard(shard) as file:
-            check_checksum(shard, stated_checksum(file.read(HEADER_BYTES)))
+            shard.check_checksum(read_checksum(file))
         return shard.checksum
     if is_url(shard.name):
-        data, size = start_of(shard.name, PROBE_BYTES)
+        with open_url(shard.name) as download:
+            data, size = download.read(PROBE_BYTES), download.raw.size
     else:
         size = Path(shard.name).stat().st_size
         with Path(shard.name).open("rb") as file:

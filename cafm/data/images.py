@@ -1,102 +1,82 @@
-"""Image files as people save them, turned into 8-bit arrays of one size."""
+"""Decodes image files as people save them into 8-bit arrays of one size."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from io import BytesIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from cafm.data.deep import deep_values
-from cafm.data.ranges import BYTES, FULL, Scaling, to_bytes
+from cafm.data.bit_depth import high_depth_values
+from cafm.data.ranges import BYTES, Scaling, quantize
+from cafm.utils.errors import Unreadable
 
 MAX_PIXELS = 100_000_000
-FULL_SCALE = Scaling()  # one file alone cannot tell that it uses only some of its bits
-# Named, because Pillow would otherwise hand PostScript in a file called .jpg to Ghostscript.
+FULL_SCALE = Scaling()  # for a single file, which is assumed to use all of its bits
+# Listed, because Pillow would otherwise hand PostScript in a file called .jpg to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"}
 )
 
 
-class Unreadable(Exception):
-    """One sample cannot be decoded. Whoever catches this counts it."""
-
-
 def decode_image(data: bytes, scaling: Scaling = FULL_SCALE) -> Image.Image:
-    """An upright 8-bit image in mode L or RGB, with any transparency laid over white."""
+    """Decode an upright 8-bit image in mode L or RGB, with any transparency laid over white."""
     image = open_image(data)
-    if isinstance(image, np.ndarray):
-        return _from_deep(image, scaling)
-    return Image.fromarray(scaled(np.asarray(image), scaling)) if BYTES in scaling.ranges else image
+    if isinstance(image, Image.Image):
+        return Image.fromarray(scaling.apply(np.asarray(image))) if BYTES in scaling.ranges else image
+    pixels = scaling.apply(without_alpha(image))
+    if image.shape[2:] == (4,):
+        alpha, (_, white) = image[..., 3], scaling.range_of(image)
+        opaque = white if alpha.max() <= white else 65535  # the alpha may have more bits than the colours
+        pixels = np.dstack([pixels, quantize(alpha, (0, opaque))])
+    return _opaque(Image.fromarray(pixels))
 
 
 def open_image(data: bytes) -> Image.Image | np.ndarray:
-    """As `decode_image`, but a file with more than 8 bits gives its values, with any channels last."""
+    """Decode as `decode_image` does, but return the values of a file with more than 8 bits, channels last."""
+    with _opened(data) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if (values := high_depth_values(image, data)) is not None:
+            return values
+        ImageOps.exif_transpose(image, in_place=True)
+        return _opaque(image)
+
+
+def upright_size(data: bytes) -> tuple[int, int]:
+    """Read from the header alone the height and width that `decode_image` would give."""
+    with _opened(data) as image:
+        # PNG's own `getexif` would decode the pixels, and TIFF's size is upright already.
+        turned = image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
+        return image.size if turned else image.size[::-1]
+
+
+def has_more_frames(data: bytes) -> bool:
+    """Whether this is an animation or has several pages. A phone's JPEG with a depth map does not count."""
+    with suppress(Unreadable), _opened(data) as image:  # it may be an array, or damaged after the first frame
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+    return False
+
+
+def without_alpha(values: np.ndarray) -> np.ndarray:
+    """Drop any alpha channel from the values that `open_image` returns."""
+    return values[..., :3] if values.ndim == 3 else values
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """Open an image file, and turn any error within the block into `Unreadable`."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about odd metadata, which is not used
-            image = _open(data)
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if (values := deep_values(image, lambda: _open(data))) is not None:
-                return values
-            ImageOps.exif_transpose(image, in_place=True)
-            return _opaque(image)
+            yield Image.open(BytesIO(data), formats=FORMATS)
     except Image.DecompressionBombError:
         raise Unreadable(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
         raise Unreadable(f"it is not in a supported format ({', '.join(FORMATS)})") from None
     except Exception as error:  # Pillow's decoders raise almost anything on damaged files
         raise Unreadable(str(error) or type(error).__name__) from error
-
-
-def upright_size(data: bytes) -> tuple[int, int]:
-    """The height and width that `decode_image` would give, from the header alone."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            image = _open(data)
-            # PNG's own `getexif` would decode the pixels, and TIFF's size is upright already.
-            turned = (
-                image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
-            )
-    except Exception as error:
-        raise Unreadable(str(error)) from error
-    return image.size if turned else image.size[::-1]
-
-
-def has_more_frames(data: bytes) -> bool:
-    """Whether this is an animation or has several pages. A phone's JPEG with a depth map does not count."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            image = _open(data)
-            return image.format != "MPO" and getattr(image, "is_animated", False)
-    except Exception:  # an array, or a file that is damaged beyond its first frame
-        return False
-
-
-def scaled(values: np.ndarray, scaling: Scaling) -> np.ndarray:
-    """The values as uint8."""
-    if reason := scaling.misfit(values):
-        raise Unreadable(reason)
-    bounds = scaling.range_of(values)
-    return values if values.dtype == np.uint8 and bounds == FULL[BYTES] else to_bytes(values, bounds)
-
-
-def colour_of(values: np.ndarray) -> np.ndarray:
-    """The values of `open_image` without any alpha channel."""
-    return values[..., :3] if values.ndim == 3 else values
-
-
-def _open(data: bytes) -> Image.Image:
-    return Image.open(BytesIO(data), formats=FORMATS)
-
-
-def _from_deep(values: np.ndarray, scaling: Scaling) -> Image.Image:
-    pixels = scaled(colour_of(values), scaling)
-    if values.shape[2:] == (4,):
-        alpha, (_, white) = values[..., 3], scaling.range_of(values)
-        opaque = white if alpha.max() <= white else 65535  # the alpha may have more bits than the colours
-        pixels = np.dstack([pixels, to_bytes(alpha, (0, opaque))])
-    return _opaque(Image.fromarray(pixels))
 
 
 def _opaque(image: Image.Image) -> Image.Image:
@@ -107,7 +87,7 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 
 def center_crop(image: Image.Image, size: int) -> Image.Image:
-    """The crop of ADM (Dhariwal and Nichol, 2021), on which public ImageNet models were trained."""
+    """Scale and crop as ADM does (Dhariwal and Nichol, 2021), and as public ImageNet models were trained."""
     if image.size == (size, size):
         return image
     while min(image.size) >= 2 * size:
@@ -121,7 +101,7 @@ def center_crop(image: Image.Image, size: int) -> Image.Image:
 
 
 def fit(image: Image.Image, height: int, width: int, bucketed: bool) -> Image.Image:
-    """For a bucket: the largest central part of its shape, scaled bicubically."""
+    """Bring an image to this size: by ADM's crop, or for a bucket by scaling the largest central part."""
     if image.size == (width, height):
         return image
     if not bucketed:
@@ -130,7 +110,7 @@ def fit(image: Image.Image, height: int, width: int, bucketed: bool) -> Image.Im
 
 
 def to_array(image: Image.Image, channels: int) -> np.ndarray:
-    """uint8 (channels, height, width), for 1 or 3 channels."""
+    """Convert an image to uint8 (channels, height, width), for 1 or 3 channels."""
     mode = "L" if channels == 1 else "RGB"
     image = image if image.mode == mode else image.convert(mode)
     planes = b"".join([image.tobytes("raw", band) for band in mode])  # faster than transposing in NumPy
@@ -139,14 +119,12 @@ def to_array(image: Image.Image, channels: int) -> np.ndarray:
 
 def is_picture(array: np.ndarray) -> bool:
     """Whether `from_array` understands this array."""
-    planes = array.ndim == 2 or (
-        array.ndim == 3 and (array.shape[0] in (1, 3) or array.shape[2] in (1, 3, 4))
-    )
-    return array.dtype == np.uint8 and planes and array.size > 0
+    has_channels = array.ndim == 3 and (array.shape[0] in (1, 3) or array.shape[2] in (1, 3, 4))
+    return array.dtype == np.uint8 and array.size > 0 and (array.ndim == 2 or has_channels)
 
 
 def from_array(array: np.ndarray) -> Image.Image:
-    """An image from uint8 (height, width), with any channels first or last."""
+    """Make an image of uint8 (height, width), with any channels first or last."""
     if array.ndim == 3 and array.shape[0] in (1, 3):
         array = array.transpose(1, 2, 0)
     return _opaque(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))

@@ -3,17 +3,14 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from io import BytesIO
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
-from cafm.data.cache import cached, file_version
-from cafm.data.checksums import HEADER_BYTES, Checksum, check_checksum, stated_checksum
-from cafm.data.images import Unreadable
+from cafm.data.checksums import Checksum, read_checksum
 from cafm.data.locate import open_shard
 from cafm.data.manifest import Shard
 from cafm.data.records import (
@@ -23,191 +20,165 @@ from cafm.data.records import (
     adjacent_records,
     gathered_records,
     is_usable,
+    key_of,
     usable,
 )
-from cafm.data.samples import has_caption, label_of, measured_size, stated_size
-from cafm.data.tars import END, naming_damage, read_members
-from cafm.utils.errors import UsageError, require
-from cafm.utils.urls import shown
+from cafm.data.samples import has_caption, label_of, measured_size, stated_size, unless_corrupt
+from cafm.data.tars import END, Member, read_members, reporting_damage
+from cafm.utils.errors import UsageError
+from cafm.utils.files import CacheEntry, file_version
 
+CACHE_FOLDER = "index-v3"
 WHOLE_BYTES = 256 << 20  # data sets up to this size are read in full for their checksums
-# A range of bytes in a shard. A sample has several if its files lie apart. A missing label is -1.
-SPAN = np.dtype([("start", "<i8"), ("end", "<i8"), ("label", "<i4"), ("captioned", "?"), ("first", "?")])
 CHECKSUM_BYTES = 32
+# A range of bytes in a shard. A sample has several if its files lie apart, and the first describes it.
+# A missing label is -1, and the height and width are 0 unless the sample's JSON states them.
+SPAN = np.dtype("<i8, <i8, ?, <i4, ?, <i4, <i4")
+SPAN.names = ("start", "end", "first", "label", "captioned", "height", "width")
 
-T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
 
 log = logging.getLogger(__name__)
 
 
 class Index:
-    """The samples of all shards, numbered in stored order. Compressed ones can be read only `in_memory`.
+    """The samples of all shards, numbered in stored order."""
 
-    With `verify`, even large shards are read in full, so that any damage shows in their checksums.
-    """
-
-    def __init__(self, shards: Sequence[Shard], in_memory: bool = False, verify: bool = False) -> None:
-        self.shards = shards
-        self.contents = [_whole(shard) for shard in shards] if in_memory else []
-        self.versions = [file_version(Path(shard.name).stat()) for shard in shards]
-        self.abridged = not verify and sum(size for size, _, _ in self.versions) > WHOLE_BYTES
-        scans = self._for_all(self._scan)
-        self.checksums = [scan[:CHECKSUM_BYTES].hex() for scan in scans]
-        tables = [np.frombuffer(scan, SPAN, offset=CHECKSUM_BYTES) for scan in scans]
-        self.counts = np.array([np.count_nonzero(table["first"]) for table in tables])
+    def __init__(self, shards: Sequence[Shard], in_memory: bool = False) -> None:
+        ends_only = sum(Path(shard.name).stat().st_size for shard in shards) > WHOLE_BYTES
+        self.shards = _map_shards(lambda shard: ShardIndex(shard, ends_only, in_memory), shards)
+        self.counts = np.array([len(shard) for shard in self.shards])
         self.firsts = np.cumsum(self.counts) - self.counts
-        self.spans = np.concatenate(tables)
-        # Sample n has the spans from bounds[n] to bounds[n + 1].
-        self.bounds = np.append(np.flatnonzero(self.spans["first"]), len(self.spans))
-        for shard, checksum, count in zip(shards, self.checksums, self.counts, strict=True):
-            check_checksum(shard, checksum)
-            check_count(shard, count)
+        spans = np.concatenate([shard.spans for shard in self.shards])
+        self.labels: set[int] = set(np.unique(spans["label"]).tolist()) - {-1}  # those that occur
+        self.captioned = bool(spans["captioned"].any())
+        self.stored_bytes = int((spans["end"] - spans["start"]).sum())
 
     def __len__(self) -> int:
-        return len(self.bounds) - 1
+        return int(self.counts.sum())
 
     def __iter__(self) -> Iterator[Record]:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, number: int) -> Record:
         which = int(self.firsts.searchsorted(number, side="right")) - 1
-        name = self.shards[which].name
-        spans = self.spans[self.bounds[number] : self.bounds[number + 1]].tolist()
-        data = b"".join([*(self._read(which, start, end) for start, end, *_ in spans), END])
-        files = list(read_members(BytesIO(data), name))
-        if not files or not all(map(is_usable, files)):
-            raise _changed(name)
-        return Record.of(files, name)
+        return self.shards[which][number - int(self.firsts[which])]
 
     def sizes(self) -> np.ndarray:
-        """Each image's height and width, as (samples, 2); zeros for an unreadable one."""
-        return np.frombuffer(b"".join(self._for_all(self._measure)), "<i4").reshape(-1, 2)
+        """Return each image's height and width, as (samples, 2); zeros for an unreadable one."""
+        return np.concatenate(_map_shards(ShardIndex.sizes, self.shards))
 
-    @property
-    def classes(self) -> int:
-        return int(self.spans["label"].max(initial=-1)) + 1
 
-    @property
-    def labels(self) -> set[int]:
-        """The class numbers that occur."""
-        return set(np.unique(self.spans["label"]).tolist()) - {-1}
+class ShardIndex:
+    """The samples of one shard. A compressed one can be scanned, but its samples are read only `in_memory`."""
 
-    @property
-    def captioned(self) -> bool:
-        return bool(self.spans["captioned"].any())
+    def __init__(self, shard: Shard, ends_only: bool, in_memory: bool) -> None:
+        self.shard, self.ends_only, self.content = shard, ends_only, None
+        self.version = file_version(Path(shard.name).stat())
+        if in_memory:
+            with open_shard(shard) as file:
+                self.content = file.read()
+        self.checksum, self.spans = self._load()
+        # Sample n has the spans from bounds[n] to bounds[n + 1].
+        self.bounds = np.append(np.flatnonzero(self.spans["first"]), len(self.spans))
+        shard.check_checksum(self.checksum)
+        shard.check_count(len(self))
 
-    @property
-    def stored_bytes(self) -> int:
-        return int((self.spans["end"] - self.spans["start"]).sum())
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
 
-    def _for_all(self, compute: Callable[[int], bytes]) -> list[bytes]:
-        # Each rank starts elsewhere, and then finds the others' work in the cache.
-        numbers = list(range(len(self.shards)))
-        first = len(numbers) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
-        turn, quiet = numbers[first:] + numbers[:first], not log.isEnabledFor(logging.INFO)
-        bar = tqdm(turn, "indexing", unit="shard", delay=2, leave=False, disable=quiet)
-        results = {which: self._cached(which, compute) for which in bar}
-        return [results[which] for which in numbers]
+    def __getitem__(self, number: int) -> Record:
+        spans = self.spans[self.bounds[number] : self.bounds[number + 1]].tolist()
+        data = b"".join([*(self._read(start, end) for start, end, *_ in spans), END])
+        files = list(read_members(BytesIO(data), self.shard.name))
+        if not files or not all(map(is_usable, files)):
+            raise self._changed()
+        return Record.of(files, key_of(files[0]), self.shard.name)
 
-    def _cached(self, which: int, compute: Callable[[int], bytes]) -> bytes:
-        place = str(Path(self.shards[which].name).resolve())
-        return cached((compute.__name__, place, self.versions[which], self.abridged), lambda: compute(which))
+    def sizes(self) -> np.ndarray:
+        """Return each image's height and width. An image is read only if its sample does not state them."""
+        return np.frombuffer(self._cached("sizes", self._measure), "<i4").reshape(-1, 2)
 
-    def _open(self, which: int) -> AbstractContextManager[IO[bytes]]:
-        return BytesIO(self.contents[which]) if self.contents else open_shard(self.shards[which])
+    def _measure(self) -> bytes:
+        sizes = np.column_stack([self.spans["height"], self.spans["width"]])[self.bounds[:-1]]
+        for number in np.flatnonzero(sizes[:, 0] == 0).tolist():
+            sizes[number] = unless_corrupt(measured_size, self[number]) or 0
+        return sizes.tobytes()
 
-    def _scan(self, which: int) -> bytes:
-        """The shard's checksum, followed by its spans."""
-        name = self.shards[which].name
-        with self._open(which) as file, naming_damage(name):
-            stated = stated_checksum(file.read(HEADER_BYTES))
-            samples, computed = describe_samples(file, name, _spans, self.abridged)
-        checksum = stated if stated and self.abridged else computed
-        return (
-            bytes.fromhex(checksum) + np.array([span for spans in samples for span in spans], SPAN).tobytes()
-        )
+    def _load(self) -> tuple[str, np.ndarray]:
+        """Return the shard's checksum and its spans."""
+        scan = self._cached("ends" if self.ends_only else "whole", self._scan)
+        return scan[:CHECKSUM_BYTES].hex(), np.frombuffer(scan, SPAN, offset=CHECKSUM_BYTES)
 
-    def _measure(self, which: int) -> bytes:
-        """An image is read only if its sample does not state its size."""
-        with self._open(which) as file:
-            name = self.shards[which].name
-            stated, _ = describe_samples(file, name, lambda r: _unless_corrupt(stated_size, r), abridged=True)
-        numbered = enumerate(stated, self.firsts[which])
-        sizes = [size or _unless_corrupt(measured_size, self[n]) or (0, 0) for n, size in numbered]
-        return np.array(sizes, "<i4").tobytes()
+    def _cached(self, purpose: str, compute: Callable[[], bytes]) -> bytes:
+        entry = CacheEntry(CACHE_FOLDER, purpose, [Path(self.shard.name).resolve()])
+        return entry.load() or entry.store(compute())
 
-    def _read(self, which: int, start: int, end: int) -> bytes:
-        if self.contents:
-            return self.contents[which][start:end]
-        name = self.shards[which].name
+    def _scan(self) -> bytes:
+        try:
+            return _scan(self.shard, self.ends_only, adjacent_records)
+        except Scattered:
+            return _scan(self.shard, self.ends_only, gathered_records)
+
+    def _read(self, start: int, end: int) -> bytes:
+        if self.content:
+            return self.content[start:end]
+        name = self.shard.name
         try:
             with open(name, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
-                if (version := file_version(os.fstat(file.fileno()))) != self.versions[which]:
-                    self._require_same_content(which, version)
+                if (version := file_version(os.fstat(file.fileno()))) != self.version:
+                    # A shard that was only touched, or copied again, stops no run.
+                    checksum, spans = self._load()
+                    if checksum != self.checksum or not np.array_equal(spans, self.spans):
+                        raise self._changed()
+                    self.version = version
                 file.seek(start)
                 return file.read(end - start)
         except OSError as error:
             raise UsageError(f"The shard {name} can no longer be read: {error.strerror}.") from error
 
-    def _require_same_content(self, which: int, version: tuple[int, int, int]) -> None:
-        """A shard that was only touched, or copied again, stops no run."""
-        earlier, self.versions[which] = self.versions[which], version
-        if self._cached(which, self._scan)[:CHECKSUM_BYTES].hex() != self.checksums[which]:
-            self.versions[which] = earlier
-            raise _changed(self.shards[which].name)
+    def _changed(self) -> UsageError:
+        return UsageError(f"The shard {self.shard.name} changed after it was opened. Start again.")
 
 
-def describe_samples(
-    file: IO[bytes], name: str, describe: Callable[[Record], T], abridged: bool
-) -> tuple[list[T], str]:
-    """`describe` of each sample, which may lack its image's content, and the checksum of all that was read."""
+def _scan(shard: Shard, ends_only: bool, group: Callable[..., Iterator[Record]]) -> bytes:
+    """Return a shard's checksum, followed by the spans of the samples into which `group` sorts its files."""
+    checksum = Checksum()
 
-    def attempt(records: Callable[..., Iterator[Record]], with_images: bool) -> tuple[list[T], str]:
+    def without_payloads(members: Iterator[Member]) -> Iterator[Member]:
+        for member in usable(members, shard.name):
+            checksum.add(member.name, member.size, member.data)
+            if member.extension in PAYLOADS:
+                member.data = b""
+            yield member
+
+    with open_shard(shard) as file, reporting_damage(shard.name):
+        stated = read_checksum(file)
         file.seek(0)
-        checksum = Checksum()
-        files = checksum.adding(usable(read_members(file, name, abridged), name))
-        if not with_images:
-            files = (f._replace(data=b"") if f.extension in PAYLOADS else f for f in files)
-        return [describe(record) for record in records(files, name)], str(checksum)
-
-    try:
-        return attempt(adjacent_records, with_images=True)
-    except Scattered:
-        return attempt(gathered_records, with_images=False)
+        records = group(without_payloads(read_members(file, shard.name, ends_only)), shard.name)
+        spans = np.array([span for record in records for span in _spans(record)], SPAN)
+    return bytes.fromhex(stated if stated and ends_only else str(checksum)) + spans.tobytes()
 
 
-def check_count(shard: Shard, count: int) -> None:
-    name = shown(shard.name)
-    require(count, f"The shard {name} holds no images (jpg, png, webp…) or .npy arrays.")
-    require(
-        shard.count in (None, count),
-        f"The shard {name} has {count} samples, but its manifest says {shard.count}. Copy it again.",
-    )
-
-
-def _spans(record: Record) -> list[tuple[int, int, int, bool, bool]]:
+def _spans(record: Record) -> list[tuple[int, int, bool, int, bool, int, int]]:
+    """Return a sample's rows of the index, with neighbouring files joined into one span."""
+    label = unless_corrupt(label_of, record)
+    height, width = stated_size(record) or (0, 0)
     ranges: list[list[int]] = []
-    for start, end in sorted((file.start, file.end) for file in record.files.values()):
-        if ranges and ranges[-1][1] == start:
-            ranges[-1][1] = end
+    for file in record.files.values():
+        if ranges and ranges[-1][1] == file.start:
+            ranges[-1][1] = file.end
         else:
-            ranges.append([start, end])
-    label, captioned = _unless_corrupt(label_of, record), has_caption(record)
-    label = -1 if label is None else label
-    return [(start, end, label, captioned, n == 0) for n, (start, end) in enumerate(ranges)]
+            ranges.append([file.start, file.end])
+    label, captioned = -1 if label is None else label, has_caption(record)
+    return [(start, end, n == 0, label, captioned, height, width) for n, (start, end) in enumerate(ranges)]
 
 
-def _unless_corrupt(find: Callable[[Record], T], record: Record) -> T | None:
-    try:
-        return find(record)
-    except Unreadable:  # counted when the sample is read
-        return None
-
-
-def _whole(shard: Shard) -> bytes:
-    with open_shard(shard) as file:
-        return file.read()
-
-
-def _changed(name: str) -> UsageError:
-    return UsageError(f"The shard {name} changed after it was opened. Start again.")
+def _map_shards(work: Callable[[A], B], shards: Sequence[A]) -> list[B]:
+    """Apply `work` to each shard. Each rank starts at another, and finds the others' results in the cache."""
+    first = len(shards) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
+    numbers, quiet = [*range(first, len(shards)), *range(first)], not log.isEnabledFor(logging.INFO)
+    bar = tqdm(numbers, "indexing", unit="shard", delay=2, leave=False, disable=quiet)
+    results = {number: work(shards[number]) for number in bar}
+    return [results[number] for number in range(len(shards))]

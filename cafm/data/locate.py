@@ -1,9 +1,9 @@
-"""What DATA names: built-in data, a folder, a file, a glob, a brace pattern or URLs."""
+"""Finds the shards that DATA names: built-in data, a folder, a file, a glob, a brace pattern or URLs."""
 
 import glob
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
@@ -26,43 +26,41 @@ MAX_MANIFEST_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class Location:
+    """The shards of a data set."""
+
     shards: list[Shard]
     manifest: Manifest | None  # describes the samples; the shards may be only some of those that it lists
 
     @property
     def remote(self) -> bool:
+        """Whether any shard is on a server."""
         return any(is_url(shard.name) for shard in self.shards)
 
     @property
     def seekable(self) -> bool:
+        """Whether all shards are local and uncompressed, so that samples can be read by their offsets."""
         return not self.remote and not any(decompressor(shard.name) for shard in self.shards)
 
 
 def locate(data: str | Sequence[str]) -> Location:
-    """The shards that `data` names, with what the manifests beside them say. `::` joins several parts."""
-    manifest_in = cache(_manifest_in)
-    listed = cache(lambda *place: {s.name: s for s in m.shards} if (m := manifest_in(*place)) else {})
+    """Find the shards that `data` names, and what the manifests beside them say. `::` joins several parts."""
+    parts = data.split("::") if isinstance(data, str) else data
+    read_folder = cache(_read_folder)
     shards: list[Shard] = []
-    described: dict[str, Manifest | None] = {}
-    for part in data.split("::") if isinstance(data, str) else data:
-        for name in _expand(part.strip()):
-            folder, file = _split(name)
-            _, query = split_query(name)  # a signature, which the manifest and shards need too
-            manifest = manifest_in(folder, query)
-            names = (
-                [name]
-                if file
-                else [f"{folder}/{f}{query}" for f in listed(folder, query) or _shards_in(folder)]
-            )
-            for path in names:
-                entry = listed(folder, query).get(_split(path)[1])
-                shards.append(_checked(replace(entry, name=path) if entry else Shard(path)))
-                described[folder if entry else path] = manifest if entry else None
+    manifests: dict[str, Manifest | None] = {}  # by folder, and None for each shard that no manifest lists
+    for name in (name for part in parts for name in _expand(part.strip())):
+        folder, only_file = _split(name)
+        _, query = split_query(name)  # a signature, which the manifest and shards need too
+        manifest, entries = read_folder(folder, query)
+        for file in [only_file] if only_file else entries or _shards_in(folder):
+            path = name if only_file else f"{folder}/{file}{query}"
+            shards.append(_checked(replace(entries.get(file, Shard(file)), name=path)))
+            manifests |= {folder: manifest} if file in entries else {path: None}
     require(shards, "DATA names no shards.")
-    (first, manifest), *others = described.items()
+    (first, manifest), *others = manifests.items()
     for other, its in others:
         require(
-            _kind(manifest) == _kind(its),
+            (manifest and manifest.sample_format) == (its and its.sample_format),
             f"{shown(first)} and {shown(other)} differ in size, classes or codec, "
             "or only one has a manifest. Pack them together.",
         )
@@ -71,32 +69,31 @@ def locate(data: str | Sequence[str]) -> Location:
 
 @contextmanager
 def open_shard(shard: Shard) -> Iterator[IO[bytes]]:
-    """The tar's bytes, wherever it lies and however it is compressed."""
-    with ExitStack() as stack:
-        if is_url(shard.name):
-            file = stack.enter_context(open_url(shard.name, shard.bytes))
-        else:
-            file = stack.enter_context(Path(shard.name).open("rb"))
-        decompress = decompressor(file_name(shard.name))
-        yield stack.enter_context(decompress(file)) if decompress else file
+    """Open a shard as a plain tar, wherever it lies and however it is compressed."""
+    decompress = decompressor(file_name(shard.name)) or nullcontext
+    stored = open_url(shard.name, shard.bytes) if is_url(shard.name) else Path(shard.name).open("rb")  # noqa: SIM115
+    with stored, decompress(stored) as file:
+        yield file
 
 
 def file_name(name: str) -> str:
-    """The last part of a path or URL."""
+    """Return the last part of a path or URL."""
     return Path(split_query(name)[0]).name
 
 
 def require_present(data: str) -> None:
-    """For a plain path that may name more than shards. Patterns and URLs are left to `locate`."""
+    """Refuse a plain path that does not exist. Patterns and URLs are left to `locate`."""
     present = data in BUILT_IN or re.search(r"[*?[{:]", data) or _exists(data)
     require(present, f"{shown(data)} does not exist.{suggest(data, BUILT_IN)}")
 
 
 def is_shard(name: str) -> bool:
+    """Whether a file's name is that of a shard, and not hidden."""
     return name.lower().endswith(SUFFIXES) and not name.startswith(".")
 
 
 def _expand(part: str) -> list[str]:
+    """Expand one part of DATA into the paths or URLs of folders and shards."""
     require(part, "DATA is empty. Set it to a folder of shards, which `cafm pack` makes.")
     if part in BUILT_IN:
         require(
@@ -141,7 +138,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """The folder, and the shard's file name unless the whole folder is meant."""
+    """Return the folder and the shard's file name, which is "" if the whole folder is meant."""
     if is_url(name):
         address, _ = split_query(name)
         folder, _, file = address.rpartition("/")
@@ -155,6 +152,12 @@ def _split(name: str) -> tuple[str, str]:
         f"{name} is no shard ({', '.join(SUFFIXES)}). Make shards with: cafm pack {name} OUT --size N",
     )
     return str(path.parent), "" if path.name == NAME else path.name
+
+
+def _read_folder(folder: str, query: str) -> tuple[Manifest | None, dict[str, Shard]]:
+    """Return a folder's manifest, and the shards that it lists by their names."""
+    manifest = _manifest_in(folder, query)
+    return manifest, {shard.name: shard for shard in manifest.shards} if manifest else {}
 
 
 def _manifest_in(folder: str, query: str) -> Manifest | None:
@@ -198,13 +201,3 @@ def _checked(shard: Shard) -> Shard:
             "it is cut or was replaced. Copy it again, or remove the folder and pack anew.",
         )
     return shard
-
-
-def _kind(manifest: Manifest | None) -> object:
-    return manifest and (
-        manifest.shape,
-        manifest.class_names,
-        manifest.codec,
-        manifest.buckets,
-        manifest.conditioner,
-    )

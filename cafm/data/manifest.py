@@ -8,6 +8,7 @@ from typing import Any
 
 from cafm.utils.errors import UsageError, require
 from cafm.utils.files import write_text
+from cafm.utils.urls import shown
 
 NAME = "manifest.json"
 UNFINISHED = ".packing"  # a folder that exists until the manifest is written
@@ -17,14 +18,35 @@ REQUIRED = ("format", "version", "shape", "class_names", "captions", "codec", "s
 
 @dataclass(frozen=True)
 class Shard:
+    """One tar file, with whatever its manifest says about it."""
+
     name: str  # a path or URL; in a manifest, the file's name
     count: int | None = None
     bytes: int | None = None
     checksum: str | None = None
 
+    def check_checksum(self, found: str | None) -> None:
+        """Refuse a shard whose checksum is not the manifest's."""
+        require(
+            self.checksum in (None, found),
+            f"The shard {shown(self.name)} does not have the checksum that its manifest gives: it was replaced "
+            "or is damaged. Copy it again, or remove the folder and pack anew.",
+        )
+
+    def check_count(self, found: int) -> None:
+        """Refuse a shard without samples, or with another number of them than the manifest's."""
+        name = shown(self.name)
+        require(found, f"The shard {name} holds no images (jpg, png, webp…) or .npy arrays.")
+        require(
+            self.count in (None, found),
+            f"The shard {name} has {found} samples, but its manifest says {self.count}. Copy it again.",
+        )
+
 
 @dataclass
 class Manifest:
+    """The content of `manifest.json`."""
+
     shape: tuple[int, ...]  # of one sample before any codec
     class_names: list[str] = field(default_factory=list)
     class_counts: list[int] = field(default_factory=list)
@@ -39,15 +61,19 @@ class Manifest:
     skipped: int = 0  # the source's files, or parts of them, that are in no sample
     version: int = VERSION
 
-    def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": self.version, **asdict(self)}
+    @property
+    def sample_format(self) -> tuple[object, ...]:
+        """All that must agree for two folders' samples to be used together."""
+        return self.shape, self.class_names, self.codec, self.buckets, self.conditioner
 
     def write(self, path: Path) -> None:
-        write_text(path, json.dumps(self.to_json(), indent=1) + "\n")
+        """Write the manifest, whole or not at all."""
+        values = {"format": FORMAT, "version": self.version, **asdict(self)}
+        write_text(path, json.dumps(values, indent=1) + "\n")
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> "Manifest | None":
-        """None for another tool's file of the same name."""
+        """Read and check a manifest. Return None for another tool's file of the same name."""
         try:
             if is_ours(data):
                 return cls._from_json(json.loads(data), name)
@@ -67,11 +93,11 @@ class Manifest:
         del stored["format"]
         shards = [Shard(**shard) for shard in stored["shards"]]
         manifest = cls(**{**stored, "shape": tuple(stored["shape"]), "shards": shards})
-        if wrong := [key for key, sound in manifest._soundness().items() if not sound]:
+        if wrong := [key for key, valid in manifest._validity().items() if not valid]:
             raise ValueError(f"its {wrong[0]} cannot be right")
         return manifest
 
-    def _soundness(self) -> dict[str, bool]:
+    def _validity(self) -> dict[str, bool]:
         names, counts = self.class_names, self.class_counts
         return {
             "version": _are_counts([self.version], least=1),
@@ -94,7 +120,7 @@ def is_ours(data: bytes) -> bool:
 
 
 def _is_foreign(data: bytes) -> bool:
-    """Other tools write JSON or JSON lines, and some servers answer any address with a web page."""
+    """Whether this is another tool's JSON or JSON lines, or the web page that some servers always send."""
     text = data.decode("utf-8-sig").lstrip()
     if text.startswith("<"):
         return True

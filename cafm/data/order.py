@@ -1,5 +1,7 @@
 """One endless order of samples, fixed by the seed, of which any part can be computed directly."""
 
+import math
+
 import numpy as np
 
 from cafm.utils.randomness import derive_seed
@@ -8,22 +10,23 @@ WINDOW = 1 << 22  # samples that are shuffled together; ImageNet fits in one win
 
 
 def permutation(count: int, *position: int | str) -> np.ndarray:
+    """Shuffle the numbers below `count`, with a seed derived from `position`."""
     # Unlike its newer generators, NumPy keeps RandomState's numbers the same in every release.
     return np.random.RandomState(derive_seed(*position) % 2**32).permutation(count)
 
 
 class Order:
-    """Each epoch shuffles the shards, then the samples within windows, so memory stays bounded."""
+    """The order of the samples. Each epoch shuffles shards, then samples within windows, to bound memory."""
 
     def __init__(self, counts: np.ndarray, seed: int, window: int = WINDOW) -> None:
         self.counts, self.seed = counts, seed
         self.total = int(counts.sum())
-        windows = -(-self.total // window)
-        self.window = -(-self.total // windows)  # equal windows, so that the last is as well mixed
+        windows = math.ceil(self.total / window)
+        self.window = math.ceil(self.total / windows)  # equal windows, so that the last is as well mixed
         self.start, self.numbers = 0, np.empty(0, dtype=np.int64)
 
     def take(self, position: int, count: int) -> np.ndarray:
-        """The numbers of the `count` samples from `position` on."""
+        """Return the numbers of the `count` samples from `position` on."""
         parts = []
         while count:
             if not self.start <= position < self.start + len(self.numbers):

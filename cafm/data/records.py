@@ -1,26 +1,42 @@
-"""Samples made of a tar's files, by WebDataset's convention: names that agree up to their first dot."""
+"""Groups a tar's files into samples, by WebDataset's convention: their names agree up to the first dot."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
 from cafm.data.images import EXTENSIONS
 from cafm.data.tars import Member
 from cafm.utils.errors import UsageError
 
-PAYLOADS = EXTENSIONS | {"npy"}
+PAYLOADS = EXTENSIONS | {"npy"}  # the fields that hold a sample's image or array
 # The field that each extension fills.
 FIELDS = {name: name for name in (*PAYLOADS, "cls", "txt", "json", "features")}
 FIELDS |= {"text": "txt", "caption": "txt"}
 DOCUMENTS = frozenset({"readme", "license", "licence", "manifest", "metadata", "info", "stats", "classes"})
 TABLE_STEMS, TABLE_SUFFIXES = ("metadata", "captions", "labels"), (".csv", ".tsv", ".jsonl", ".ndjson")
 TABLES = frozenset(stem + suffix for stem in TABLE_STEMS for suffix in (*TABLE_SUFFIXES, ".parquet"))
-# Hidden files, macOS's folder of attributes, and WebDataset's `__name__` for metadata.
-LITTER = re.compile(r"(?:^|/)(?:\.(?!\.?/)|__MACOSX/|__[^/.]*__[./])")
+# After a slash: a hidden file, macOS's folder of attributes, or WebDataset's `__name__` for metadata.
+HIDDEN = re.compile(r"/(?:\.(?!\.?/)|__MACOSX/|__[^/.]*__[./])")
+
+
+class Schema(NamedTuple):
+    """Which of a sample's files fill which fields. It depends only on the suffixes of their names."""
+
+    fields: dict[str, int]  # the position of each field's file
+    payloads: frozenset[str]
+    has_plain_payload: bool  # one like `a.png`, and not only ones like `a.depth.png`
+    conflict: str | None  # a field that several files would fill
+
+    def is_separate_from(self, other: "Schema") -> bool:
+        """Whether two runs of files with one key are whole samples, as in joined tars, and not parts of one."""
+        if not (self.payloads and other.payloads) or self.has_plain_payload != other.has_plain_payload:
+            return False
+        same_annotations = self.fields.keys() - PAYLOADS == other.fields.keys() - PAYLOADS
+        return same_annotations or not self.payloads.isdisjoint(other.payloads)
 
 
 @dataclass(slots=True)
@@ -29,38 +45,30 @@ class Record:
 
     shard: str
     key: str
-    members: dict[str, bytes]  # by field
-    files: dict[str, Member]  # where each field came from
+    files: dict[str, Member]  # by field, in stored order
+    schema: Schema
 
     @classmethod
-    def of(cls, files: Sequence[Member], shard: str) -> "Record":
-        """Files such as `a.depth.png` or `a.alt.txt` count only where the sample has no plain one."""
-        key = key_of(files[0])
-        chosen: dict[str, Member] = {}
-        extras = []
-        for file in files:
-            if (field := FIELDS.get(file.name[len(key) + 1 :].lower())) is None:
-                extras.append(file)
-            elif chosen.setdefault(field, file) is not file:
-                raise _ambiguous(shard, key, field)
-        has_payload = not extras or not PAYLOADS.isdisjoint(chosen)
-        for file in extras:
-            field = FIELDS[file.extension]
-            if field not in PAYLOADS:
-                chosen.setdefault(field, file)
-            elif not has_payload and chosen.setdefault(field, file) is not file:
-                raise _ambiguous(shard, key, field)
-        return cls(shard, key, {field: file.data for field, file in chosen.items()}, chosen)
+    def of(cls, files: Sequence[Member], key: str, shard: str) -> "Record":
+        """Make a sample of the usable files that have this key."""
+        schema = _schema(*[file.name[len(key) + 1 :] for file in files])
+        if schema.conflict:
+            raise UsageError(
+                f"{shard} has several .{schema.conflict} files for the sample {key}, because a sample's name "
+                "ends at its first dot. Unpack the shard and run `cafm pack` on the folder."
+            )
+        return cls(shard, key, {field: files[place] for field, place in schema.fields.items()}, schema)
 
     @property
     def name(self) -> str:
+        """The sample as messages call it."""
         return f"{self.key} in {self.shard}"
 
     @property
     def size(self) -> int:
-        """The bytes that it spans in its tar."""
-        files = self.files.values()
-        return max(file.end for file in files) - min(file.start for file in files)
+        """The number of bytes that it spans in its tar."""
+        files = list(self.files.values())
+        return files[-1].end - files[0].start
 
 
 class Scattered(UsageError):
@@ -68,7 +76,7 @@ class Scattered(UsageError):
 
 
 def usable(files: Iterable[Member], shard: str) -> Iterator[Member]:
-    """The files that can be part of a sample. Captions or labels that only a table gives are refused."""
+    """Yield the files that can be part of a sample. Captions or labels that only a table gives are refused."""
     table, annotated = None, False
     for file in files:
         if is_usable(file):
@@ -84,73 +92,60 @@ def usable(files: Iterable[Member], shard: str) -> Iterator[Member]:
 
 
 def is_usable(file: Member) -> bool:
-    return "." in file.name and file.extension in FIELDS and not LITTER.search(file.name)
+    """Whether a file has a known extension and is not hidden."""
+    return file.extension in FIELDS and not HIDDEN.search("/" + file.name)
 
 
 def key_of(file: Member) -> str:
+    """Return a usable file's name up to the first dot after the last slash."""
     return file.name[: file.name.index(".", file.name.rfind("/") + 1)]
 
 
 def adjacent_records(files: Iterable[Member], shard: str) -> Iterator[Record]:
-    """The samples in one pass. Raises `Scattered` on meeting a file that belongs to an earlier one."""
-    seen: dict[str, _Form] = {}
+    """Yield the samples in one pass. Raise `Scattered` on meeting a file that belongs to an earlier one."""
+    seen: dict[str, Schema] = {}
     for key, run in groupby(files, key_of):
-        record = Record.of(list(run), shard)
-        form = _form_of(record)
-        if key in seen and not form.is_apart_from(seen[key]):
+        record = Record.of(list(run), key, shard)
+        if key in seen and not record.schema.is_separate_from(seen[key]):
             raise Scattered(
                 f"The files of the sample {key} do not follow each other in {shard}, so it cannot be streamed. "
                 "Run `cafm pack` on it, or read it as an uncompressed local tar."
             )
-        seen[key] = form
-        if form.payloads or not _is_document(key):
+        seen[key] = record.schema
+        if record.schema.payloads or not _is_document(key):
             yield record
 
 
 def gathered_records(files: Iterable[Member], shard: str) -> Iterator[Record]:
-    """The samples in the order of their first files, wherever the others lie. It holds all files in memory."""
+    """Yield the samples wherever their files lie, by the first use of each key. All files stay in memory."""
     runs: dict[str, list[list[Member]]] = defaultdict(list)
     for key, run in groupby(files, key_of):
         runs[key].append(list(run))
     for key, parts in runs.items():
-        records = [Record.of(part, shard) for part in parts]
-        forms = [_form_of(record) for record in records]
-        if len(forms) > 1 and all(first.is_apart_from(second) for first, second in pairwise(forms)):
+        records = [Record.of(part, key, shard) for part in parts]
+        if _is_document(key) and not any(record.schema.payloads for record in records):
+            continue
+        if all(first.schema.is_separate_from(second.schema) for first, second in pairwise(records)):
             yield from records
-        elif any(form.payloads for form in forms) or not _is_document(key):
-            yield Record.of([file for part in parts for file in part], shard)
+        else:
+            yield Record.of(list(chain(*parts)), key, shard)
 
 
-class _Form(NamedTuple):
-    """What a run of files with one key holds."""
-
-    payloads: frozenset[str]
-    notes: frozenset[str]
-    plain: bool  # whether it has an image like `a.png`, and not only ones like `a.depth.png`
-
-    def is_apart_from(self, other: "_Form") -> bool:
-        """Whether both are whole samples, as in tars that were joined, and not two parts of one."""
-        if not (self.payloads and other.payloads) or self.plain != other.plain:
-            return False
-        return bool(self.payloads & other.payloads) or self.notes == other.notes
-
-
-def _form_of(record: Record) -> _Form:
-    return _form(tuple(file.name[len(record.key) + 1 :] for file in record.files.values()))
-
-
-@lru_cache(256)  # so that a million samples share a few objects
-def _form(endings: tuple[str, ...]) -> _Form:
-    fields = frozenset(FIELDS[ending.rpartition(".")[2].lower()] for ending in endings)
-    return _Form(fields & PAYLOADS, fields - PAYLOADS, any(ending.lower() in PAYLOADS for ending in endings))
+@lru_cache(256)  # most shards repeat a few lists of suffixes, so this is seldom computed
+def _schema(*suffixes: str) -> Schema:
+    """Assign files to fields. One like `a.depth.png` or `a.alt.txt` counts only if there is no plain one."""
+    plain = {FIELDS[suffix.lower()] for suffix in suffixes if "." not in suffix}
+    has_plain_payload = not PAYLOADS.isdisjoint(plain)
+    fields: dict[str, int] = {}
+    conflict = None
+    for place, suffix in enumerate(suffixes):
+        field = FIELDS[suffix.rpartition(".")[2].lower()]
+        if "." in suffix and (has_plain_payload if field in PAYLOADS else field in plain or field in fields):
+            continue
+        if fields.setdefault(field, place) != place:
+            conflict = conflict or field
+    return Schema(fields, PAYLOADS.intersection(fields), has_plain_payload, conflict)
 
 
 def _is_document(key: str) -> bool:
     return key.rpartition("/")[2].lower() in DOCUMENTS
-
-
-def _ambiguous(shard: str, key: str, field: str) -> UsageError:
-    return UsageError(
-        f"{shard} has several .{field} files for the sample {key}, because a sample's name "
-        "ends at its first dot. Unpack the shard and run `cafm pack` on the folder."
-    )

@@ -7,7 +7,7 @@ import time
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from http.client import HTTPException, HTTPResponse
-from typing import IO, Any
+from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import Request, urlopen
@@ -17,28 +17,25 @@ from cafm.utils.urls import shown
 
 PAUSES_S = (0, 0.5, 2, 8, 20)  # before each further try; any progress starts the list again
 TIMEOUT_S = 30
-MAX_WAIT_S = 300  # that a server may ask for in all, without progress; other ranks give up after ten minutes
+MAX_WAIT_S = 300  # the total wait that a server may ask for; the other ranks give up after ten minutes
 
 log = logging.getLogger(__name__)
 
 
 class NotServed(UsageError):
-    """The server's final answer is no."""
+    """The server refuses the file for good, as with 403 or 404."""
 
 
-def open_url(url: str, size: int | None = None, pauses: tuple[float, ...] | None = None) -> IO[bytes]:
-    """The file at `url`, which must have `size` bytes if that is given."""
-    return io.BufferedReader(_Download(url, size, PAUSES_S if pauses is None else pauses), 1 << 18)
+def open_url(
+    url: str, size: int | None = None, pauses: tuple[float, ...] = ()
+) -> "io.BufferedReader[Download]":
+    """Open the file at `url`, which must have `size` bytes if that is given."""
+    return io.BufferedReader(Download(url, size, pauses or PAUSES_S), 1 << 18)
 
 
-def start_of(url: str, count: int) -> tuple[bytes, int | None]:
-    """The file's first `count` bytes, and its size if the server tells it."""
-    download = _Download(url, None, PAUSES_S)
-    with io.BufferedReader(download, count) as file:
-        return file.read(count), download.size
+class Download(io.RawIOBase):
+    """A remote file that is read from start to end. `size` is set once the server has told it."""
 
-
-class _Download(io.RawIOBase):
     def __init__(self, url: str, size: int | None, pauses: tuple[float, ...]) -> None:
         self.url, self.size, self.pauses = url, size, pauses
         self.position = 0
@@ -118,7 +115,7 @@ class _Download(io.RawIOBase):
 
 
 def _retry_after(error: Exception) -> float:
-    """The seconds that the server's Retry-After header asks for, or 0."""
+    """Return the seconds that the server's Retry-After header asks for, or 0."""
     if not isinstance(error, HTTPError):
         return 0
     value = error.headers.get("Retry-After", "").strip()

@@ -1,11 +1,11 @@
-"""From a sample's bytes to an array, a label and a caption. Nothing is ever unpickled."""
+"""Decodes a sample's bytes into an array, a label and a caption. Nothing is ever unpickled."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.lib import format as npy
@@ -13,20 +13,22 @@ from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from cafm.data import images
-from cafm.data.images import Unreadable
-from cafm.data.records import PAYLOADS, Record
-from cafm.utils.errors import UsageError
+from cafm.data.records import Record
+from cafm.data.tars import Member
+from cafm.utils.errors import Unreadable, UsageError
 
 LABEL_NAMES = ("label", "cls", "class", "class_id")
 TEXT_NAMES = ("caption", "text", "txt", "prompt")
 MAX_CLASSES = 1_000_000
-ATTEMPTS = 100  # at replacing one corrupt sample
+
+T = TypeVar("T")
 
 
 class Sample(NamedTuple):
+    """One decoded sample."""
+
     x: np.ndarray
     label: int | None
     text: str | None
@@ -35,7 +37,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Decoder:
-    """Gives every sample of a data set the same form."""
+    """Decodes records into samples that all have the same shape, type and fields."""
 
     shape: tuple[int, ...]  # as stored, so of the compressed sample where there is a codec
     dtype: str = "uint8"
@@ -45,7 +47,7 @@ class Decoder:
     to_grey: bool = False  # whether one channel may be made of a colour image
     bucketed: bool = False
     features: bool = False
-    # Set where only the first samples of a stream were seen to have none, so that a later one is not lost.
+    # Set when only a stream's first samples were checked. A later label or caption is then refused, not dropped.
     presumed_unlabelled: bool = False
     presumed_uncaptioned: bool = False
 
@@ -96,64 +98,57 @@ def _unexpected(record: Record, what: str, setting: str) -> UsageError:
     )
 
 
-def too_many_in_a_row(name: str, reason: str) -> UsageError:
-    return UsageError(f"{ATTEMPTS} samples in a row are corrupt; the last was {name}: {reason}.")
-
-
-def collate(samples: Sequence[Sample]) -> dict[str, Any]:
-    first = samples[0]
-    x = np.empty((len(samples), *first.x.shape), first.x.dtype)
-    for row, sample in enumerate(samples):
-        x[row] = sample.x
-    columns: dict[str, Any] = {"x": x}
-    if first.label is not None:
-        columns["label"] = np.array([sample.label for sample in samples], dtype=np.int64)
-    if first.text is not None:
-        columns["text"] = np.array([sample.text for sample in samples], dtype=object)
-    if features := [sample.features for sample in samples if sample.features is not None]:
-        columns["features"] = pad_sequence(features, batch_first=True)
-        columns["tokens"] = np.array([len(tokens) for tokens in features], dtype=np.int64)
-    return columns
+def unless_corrupt(find: Callable[[Record], T], record: Record) -> T | None:
+    """Return `find(record)`, or None for a corrupt sample, which is counted only when it is decoded."""
+    try:
+        return find(record)
+    except Unreadable:
+        return None
 
 
 def check_regular(record: Record) -> None:
+    """Raise `Unreadable` if any of the sample's files is a link."""
     for file in record.files.values():
         if not file.regular:
             raise Unreadable(f"{file.name} is a link. Make the tar with --dereference --hard-dereference")
 
 
-def payload_field(record: Record) -> str:
-    """The field of the sample's first image, or else of its array."""
-    found = sorted((name for name in record.members if name in PAYLOADS), key="npy".__eq__)
-    if not found:
+def payload_file(record: Record) -> Member:
+    """Return the sample's first image file, or else its array."""
+    for field, file in record.files.items():
+        if field in images.EXTENSIONS:
+            return file
+    if "npy" not in record.files:
         raise Unreadable("it has no image in a supported format")
-    return found[0]
+    return record.files["npy"]
 
 
 def payload_of(record: Record) -> Image.Image | np.ndarray:
+    """Decode the sample's image or array."""
     check_regular(record)
-    field = payload_field(record)
-    return read_array(record.members[field]) if field == "npy" else images.decode_image(record.members[field])
+    file = payload_file(record)
+    return read_array(file.data) if file.extension == "npy" else images.decode_image(file.data)
 
 
 def raw_label(record: Record) -> str | None:
-    """The label as written, which may be a name."""
-    if "cls" in record.members:
-        return record.members["cls"].decode("utf-8-sig", errors="replace").strip()
+    """Return the label as it is written, which may be a name."""
+    if "cls" in record.files:
+        return record.files["cls"].data.decode("utf-8", "replace").removeprefix("\ufeff").strip()
     value = _from_json(record, LABEL_NAMES)
     return str(value) if isinstance(value, int | float | str) else None
 
 
 def label_of(record: Record) -> int | None:
-    label = raw_label(record)
-    number = None if label is None else class_number(label)
-    if label is not None and number is None:
+    """Return the sample's class number, or None if it has no label."""
+    if (label := raw_label(record)) is None:
+        return None
+    if (number := class_number(label)) is None:
         raise Unreadable(f"its label {label[:40]!r} is no whole number from 0 to {MAX_CLASSES - 1:,}")
     return number
 
 
 def class_number(label: str) -> int | None:
-    """The number in "7" or "7.0", if it can be a class's."""
+    """Parse a label such as "7" or "7.0". Return None if it cannot be the number of a class."""
     try:
         number = float(label)
     except ValueError:
@@ -162,24 +157,23 @@ def class_number(label: str) -> int | None:
 
 
 def captions_of(record: Record) -> list[str]:
-    """The sample's caption, or those of a list in its JSON."""
-    if "txt" not in record.members:
+    """Return the sample's caption, or all those of a list in its JSON."""
+    if "txt" not in record.files:
         found = _from_json(record, (*TEXT_NAMES, "captions"))
         return [text for text in (found if isinstance(found, list) else [found]) if isinstance(text, str)]
     try:
-        return [record.members["txt"].decode("utf-8-sig").strip()]
+        return [record.files["txt"].data.decode("utf-8-sig").strip()]
     except UnicodeDecodeError:
         raise Unreadable("its caption is not UTF-8 text") from None
 
 
 def has_caption(record: Record) -> bool:
-    try:
-        return "txt" in record.members or bool(captions_of(record))
-    except Unreadable:
-        return False
+    """Whether the sample has a caption file, or a caption in its JSON."""
+    return "txt" in record.files or ("json" in record.files and bool(unless_corrupt(captions_of, record)))
 
 
 def text_of(record: Record) -> str | None:
+    """Return the sample's only caption, or None."""
     captions = captions_of(record)
     if len(captions) > 1:
         raise UsageError(
@@ -190,52 +184,64 @@ def text_of(record: Record) -> str | None:
 
 
 def stated_size(record: Record) -> tuple[int, int] | None:
-    """The height and width in the sample's JSON, where `cafm pack` and img2dataset put them."""
-    height, width = (_from_json(record, [name]) for name in ("height", "width"))
-    valid = all(type(side) is int and 0 < side <= images.MAX_PIXELS for side in (height, width))
-    return (height, width) if valid else None
+    """Return the height and width in the sample's JSON, where `cafm pack` and img2dataset put them."""
+    values = unless_corrupt(_metadata, record)
+    if not values:
+        return None
+    size: Any = values.get("height"), values.get("width")
+    return size if all(type(side) is int and 0 < side <= images.MAX_PIXELS for side in size) else None
 
 
 def measured_size(record: Record) -> tuple[int, int]:
-    if found := [name for name in record.members if name in images.EXTENSIONS]:
-        return images.upright_size(record.members[found[0]])
-    x = payload_of(record)
-    if not (isinstance(x, np.ndarray) and images.is_picture(x)):
+    """Return the height and width of the sample's image."""
+    file = payload_file(record)
+    if file.extension != "npy":
+        return images.upright_size(file.data)
+    if not images.is_picture(x := read_array(file.data)):
         raise Unreadable("it is no image")
     return images.from_array(x).size[::-1]
 
 
 def features_bytes(features: Tensor) -> bytes:
-    """As safetensors, since NumPy has no bfloat16."""
+    """Serialize a caption's features as safetensors, since NumPy has no bfloat16."""
     return save({"features": features.cpu().contiguous()})
 
 
 def _features_of(record: Record) -> Tensor:
     try:
-        return load(record.members["features"])["features"]
+        return load(record.files["features"].data)["features"]
     except (KeyError, SafetensorError):
         raise Unreadable("the features of its caption are missing or damaged") from None
 
 
 def array_bytes(array: np.ndarray) -> bytes:
+    """Serialize an array as an .npy file."""
     file = BytesIO()
     np.save(file, np.ascontiguousarray(array), allow_pickle=False)
     return file.getvalue()
 
 
 def _from_json(record: Record, names: Sequence[str]) -> Any:
+    values = _metadata(record)
+    return next((values[name] for name in names if name in values), None)
+
+
+def _metadata(record: Record) -> dict[str, Any]:
+    return _parse_json(record.files["json"].data) if "json" in record.files else {}
+
+
+@lru_cache(1)  # a sample's label, caption and size are asked for one after another
+def _parse_json(data: bytes) -> dict[str, Any]:
     try:
-        values = json.loads(record.members["json"]) if "json" in record.members else None
+        values = json.loads(data)
     except (ValueError, RecursionError):
         raise Unreadable("its .json file is not valid JSON") from None
-    if not isinstance(values, dict):
-        return None
-    stated = {name.lower(): value for name, value in values.items() if value is not None}
-    return next((stated[name] for name in names if name in stated), None)
+    pairs = values.items() if isinstance(values, dict) else ()
+    return {name.lower(): value for name, value in pairs if value is not None}
 
 
 def read_array(data: bytes) -> np.ndarray:
-    """As `np.load`, but without a copy and without parsing the same header for every sample."""
+    """Read an .npy file as `np.load` does, but without a copy or parsing the same header for every sample."""
     start = data.find(b"\n", 10) + 1
     try:
         shape, fortran, dtype = _array_header(data[:start])

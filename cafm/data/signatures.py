@@ -9,6 +9,7 @@ from cafm.utils.errors import require
 
 
 def signature_of(component: Codec | Conditioner) -> dict[str, Any]:
+    """Describe a component by its name and by the arguments that decide what it stores."""
     spec = spec_of(component).to_json()
     signature = EncoderOptions(component).signature
     arguments = signature() if signature else spec["arguments"]
@@ -16,6 +17,7 @@ def signature_of(component: Codec | Conditioner) -> dict[str, Any]:
 
 
 def check_codec(info: DataInfo, codec: Codec) -> None:
+    """Refuse stored latents that another codec made."""
     if info.codec:
         ours = signature_of(codec)
         require(
@@ -26,7 +28,7 @@ def check_codec(info: DataInfo, codec: Codec) -> None:
 
 
 def check_conditioner(info: DataInfo, conditioner: Conditioner) -> None:
-    """One without a signature ignores stored features."""
+    """Refuse stored features that another conditioner made. One without a signature ignores them."""
     if info.conditioner and EncoderOptions(conditioner).signature:
         ours = signature_of(conditioner)
         require(
@@ -37,5 +39,6 @@ def check_conditioner(info: DataInfo, conditioner: Conditioner) -> None:
 
 
 def describe(signature: dict[str, Any]) -> str:
+    """Write a signature as a call, for messages."""
     arguments = ", ".join(f"{name}={value!r}" for name, value in signature["arguments"].items())
     return f"{signature['component']}({arguments})"

@@ -9,7 +9,6 @@ import logging
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,15 +16,21 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from cafm.core.contracts.data import Cursor
-from cafm.data.batches import CorruptSamples, Feed, WorkerBatch, deliver, loader_options
-from cafm.data.checksums import HEADER_BYTES, Checksum, check_checksum, stated_checksum
-from cafm.data.images import Unreadable
-from cafm.data.index import check_count
+from cafm.data.batches import (
+    Corrupt,
+    CorruptionCounter,
+    Feed,
+    WorkerBatch,
+    first_readable,
+    load_batch,
+    loader_options,
+)
+from cafm.data.checksums import HEADER_BYTES, Checksum, read_checksum
 from cafm.data.locate import open_shard
 from cafm.data.manifest import Shard
 from cafm.data.order import permutation
 from cafm.data.records import Record, adjacent_records, usable
-from cafm.data.samples import ATTEMPTS, Decoder, Sample, collate, label_of, too_many_in_a_row
+from cafm.data.samples import Decoder, Sample, label_of, unless_corrupt
 from cafm.data.tars import Member, read_members
 from cafm.utils.errors import UsageError, require
 from cafm.utils.urls import shown
@@ -37,27 +42,30 @@ log = logging.getLogger(__name__)
 
 
 def stream_files(shard: Shard) -> Iterator[Member]:
-    """Every file of a shard. Another shard in its place is noticed at the start, and damage at the end."""
+    """Yield every file of a shard. Another shard in its place is noticed at the start, and damage at the end."""
     name = shown(shard.name)
     try:
         with open_shard(shard) as file:
             if shard.checksum is None:
                 yield from read_members(file, name)
                 return
-            check_checksum(shard, stated_checksum(file.read(HEADER_BYTES)))
+            shard.check_checksum(read_checksum(file))
             checksum = Checksum()
-            yield from checksum.adding(read_members(file, name, start=HEADER_BYTES))
-            check_checksum(shard, str(checksum))
+            for member in read_members(file, name, start=HEADER_BYTES):
+                checksum.add(member.name, member.size, member.data)
+                yield member
+            shard.check_checksum(str(checksum))
     except OSError as error:
         raise UsageError(f"The shard {name} cannot be read: {error.strerror or error}.") from error
 
 
 def stream_records(shard: Shard) -> Iterator[Record]:
+    """Yield every sample of a shard, and check their number at the end."""
     name, count = shown(shard.name), 0
     for record in adjacent_records(usable(stream_files(shard), name), name):
         count += 1
         yield record
-    check_count(shard, count)
+    shard.check_count(count)
 
 
 class Place(NamedTuple):
@@ -69,8 +77,15 @@ class Place(NamedTuple):
 
 
 class StreamFeed(Feed):
+    """The batches of a stream, with a state from which a run resumes."""
+
     def __init__(
-        self, shards: Sequence[Shard], decoder: Decoder, cursor: Cursor, workers: int, tally: CorruptSamples
+        self,
+        shards: Sequence[Shard],
+        decoder: Decoder,
+        cursor: Cursor,
+        workers: int,
+        corruption: CorruptionCounter,
     ) -> None:
         states = [state for state in cursor.saved if state]
         saved = states[cursor.rank] if len(states) == cursor.ranks else None
@@ -83,19 +98,21 @@ class StreamFeed(Feed):
             self.loader = StatefulDataLoader(stream, **loader_options(self.workers))
         if saved:
             self.loader.load_state_dict(saved["loader"])
-        super().__init__(iter(self.loader), tally)
+        super().__init__(iter(self.loader), corruption)
         self.position = self._position_at(turn)
 
-    def position_after(self, delivery: WorkerBatch) -> dict[str, Any]:
-        return self._position_at(max(self.position["turn"], delivery.turn))
+    def position_after(self, batch: WorkerBatch) -> dict[str, Any]:
+        return self._position_at(max(self.position["turn"], batch.turn))
 
     def _position_at(self, turn: int) -> dict[str, Any]:
-        """The loader keeps its workers' places up to date by itself, so this waits for none of them."""
+        # The loader keeps its workers' places up to date by itself, so this waits for none of them.
         return {"workers": self.workers, "turn": turn, "loader": self.loader.state_dict()}
 
 
 @dataclass
 class Stream(IterableDataset):
+    """The data set of the stateful loader, which gives each worker its own `Reader`."""
+
     shards: Sequence[Shard]
     decoder: Decoder
     cursor: Cursor
@@ -107,7 +124,7 @@ class Stream(IterableDataset):
         return Reader(self, number * self.cursor.ranks + self.cursor.rank, workers * self.cursor.ranks)
 
 
-class Reader:
+class Reader(Iterator[WorkerBatch]):
     """One worker's batches. The stateful loader saves and restores its place."""
 
     def __init__(self, stream: Stream, number: int, readers: int) -> None:
@@ -120,30 +137,22 @@ class Reader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.place = Place(*state["place"])
-        self.records = itertools.islice(self._shuffled(self.place), self.place.served, None)
-
-    def __iter__(self) -> "Reader":
-        return self
+        self.records = self._advancing(self.place)
 
     def __next__(self) -> WorkerBatch:
-        return deliver(self._batch)
+        return load_batch(self._samples)._replace(turn=self.place.turn)
 
-    def _batch(self, corrupt: list[tuple[str, str]]) -> WorkerBatch:
-        samples = [self._sample(corrupt) for _ in self.stream.cursor.share]
-        return WorkerBatch.of(collate(samples), corrupt, self.place.turn)
+    def _samples(self, corrupt: Corrupt) -> list[Sample]:
+        return [first_readable(self.records, self.stream.decoder, corrupt) for _ in self.stream.cursor.share]
 
-    def _sample(self, corrupt: list[tuple[str, str]]) -> Sample:
-        for place, record in itertools.islice(self.records, ATTEMPTS):
+    def _advancing(self, start: Place) -> Iterator[Record]:
+        """Yield the records from `start` on, and keep `place` just after the last one."""
+        for place, record in itertools.islice(self._shuffled(start), start.served, None):
             self.place = place
-            try:
-                return self.stream.decoder(record)
-            except Unreadable as error:
-                corrupt.append((record.name, str(error)))
-        require(corrupt, "The stream was stopped by an earlier error.")
-        raise too_many_in_a_row(*corrupt[-1])
+            yield record
 
     def _shuffled(self, start: Place) -> Iterator[tuple[Place, Record]]:
-        """Each record with the place after it. One block is read while the one before is served."""
+        """Yield each record with the place after it. One block is read while the one before is served."""
         ready: deque[tuple[Place, Record]] = deque()
         block: list[Record] = []
         size, per_epoch = 0, len(self.stream.shards)
@@ -165,13 +174,10 @@ class Reader:
                 yield ready.popleft()
 
     def _require_mixed(self, block: Sequence[Record]) -> None:
-        """Shuffling within blocks cannot mix shards that are sorted by class. Those of `cafm pack` never are."""
+        """Refuse shards that are sorted by class, which blocks cannot mix. Those of `cafm pack` never are."""
         if self.stream.decoder.classes < 2 or self.stream.shards[0].count is not None:
             return
-        labels = []
-        for record in block:
-            with suppress(Unreadable):
-                labels.append(label_of(record))
+        labels = [label for record in block if (label := unless_corrupt(label_of, record)) is not None]
         runs = sum(1 for _ in itertools.groupby(labels))
         require(
             len(labels) <= runs * SORTED_RUN,
@@ -180,6 +186,7 @@ class Reader:
         )
 
     def _in_order(self, start: Place) -> Iterator[tuple[Place, Record]]:
+        """Yield this reader's records in stored order, each with its place."""
         shards = self.stream.shards
         for turn in itertools.count(start.turn, 1 if self.sharing else self.readers):
             epoch, position = divmod(turn, len(shards))

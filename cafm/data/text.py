@@ -7,5 +7,5 @@ INVISIBLE = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": None, "\0": N
 
 
 def plain_text(text: str) -> str:
-    """The text with ordinary spaces, none at its ends, and accents joined to their letters, unlike macOS's."""
+    """Normalize spaces, strip the ends, and join accents to their letters, which macOS keeps apart."""
     return unicodedata.normalize("NFC", text.translate(INVISIBLE)).strip()

@@ -27,6 +27,10 @@ class UsageError(Exception):
         self.message = message  # gin appends its own call stack to str(error)
 
 
+class Unreadable(Exception):
+    """One sample cannot be decoded. Whoever catches this counts the sample and goes on."""
+
+
 class Diverged(UsageError):
     """A run whose losses or gradients have stopped being finite."""
 

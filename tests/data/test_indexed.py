@@ -48,7 +48,7 @@ def test_corrupt_samples_are_counted_and_too_many_stop_the_run(tmp_path):
     source = shards(write_shards(tmp_path / "one", [100], corrupt={4}))
     batches = source.batches(Cursor(0, 50))
     assert [len(next(batches)) for _ in range(4)] == [50] * 4
-    assert len(batches.tally.names) == 1 and len(everything(tmp_path / "one")) == 99
+    assert len(batches.corruption.names) == 1 and len(everything(tmp_path / "one")) == 99
     with pytest.raises(UsageError, match=r"More than 1% .* in .*000\.tar"):
         read(shards(write_shards(tmp_path / "two", [100], corrupt={4, 9})), 25)
 

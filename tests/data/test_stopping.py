@@ -61,7 +61,7 @@ def test_a_signal_during_a_stalled_download_leaves_the_position(server, workers)
                 served.append(numbers_in(next(batches)))
         state = batches.state()
         batches.close()  # the server is still silent
-        assert not any(worker.is_alive() for worker in getattr(batches.deliveries, "_workers", ()))
+        assert not any(worker.is_alive() for worker in getattr(batches.iterator, "_workers", ()))
     finally:
         released.set()
     server.intercept = lambda _: False
@@ -108,7 +108,7 @@ def test_any_failure_in_a_worker_is_a_message(tmp_path, monkeypatch, suffix, own
 def test_a_killed_worker_is_a_message_from_the_next_batches(tmp_path, suffix):
     with closing(shards(write_shards(tmp_path, [9], suffix), workers=1).batches(Cursor(0, 4))) as batches:
         next(batches)
-        state, (worker,) = batches.state(), batches.deliveries._workers
+        state, (worker,) = batches.state(), batches.iterator._workers
         os.kill(worker.pid, signal.SIGKILL)
         worker.join()  # torch's own handler would raise here
         with pytest.raises(UsageError, match="A process that reads the data failed"):

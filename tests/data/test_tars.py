@@ -11,7 +11,10 @@ from tests.data.helpers import write_tar
 
 def records(data):
     files = usable(read_members(io.BytesIO(data), "some.tar"), "some.tar")
-    return [(r.key, r.members) for r in adjacent_records(files, "some.tar")]
+    return [
+        (r.key, {field: file.data for field, file in r.files.items()})
+        for r in adjacent_records(files, "some.tar")
+    ]
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -23,14 +26,14 @@ def test_long_names_and_litter(tmp_path, format):
     assert records(data) == [(key, {"jpeg": b"x", "cls": b"1"}), ("b", {"png": b"y"})]
 
 
-@pytest.mark.parametrize("abridged", [False, True])
-def test_every_cut_and_every_damaged_header_is_noticed(tmp_path, abridged):
+@pytest.mark.parametrize("ends_only", [False, True])
+def test_every_cut_and_every_damaged_header_is_noticed(tmp_path, ends_only):
     data = write_tar(tmp_path / "a.tar", [(f"{n}.png", b"x" * 5000) for n in range(3)]).read_bytes()
     damaged = [data[:cut] for cut in range(0, 3 * 5632 + 1, 128)]
     damaged += [data[:5632] + fill * 512 + data[6144:] for fill in (b"\0", b"?")]
     for variant in [*damaged, data[:5632] + b"7" + data[5633:]]:
         with pytest.raises(UsageError, match=r"some\.tar is cut or damaged"):
-            list(read_members(io.BytesIO(variant), "some.tar", abridged))
+            list(read_members(io.BytesIO(variant), "some.tar", ends_only))
 
 
 def test_names_that_would_merge_are_refused(tmp_path):

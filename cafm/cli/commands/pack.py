@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
     add = parser.add_argument
     add("source", metavar="SOURCE")
     add("out", metavar="OUT", type=Path, help="a new folder for the shards")
@@ -73,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    """Check the options, pack, and print a summary."""
     for name, least in (("size", 1), ("shard_size", 1), ("workers", 1), ("class_depth", 0)):
         value = getattr(options, name)
         require(value is None or value >= least, f"--{name.replace('_', '-')} must be at least {least}.")
@@ -88,8 +90,9 @@ def run(options: argparse.Namespace) -> None:
         vae["model"] = options.vae
 
     from cafm.core.registry import make, rebuild
+    from cafm.data.packing.options import Options
     from cafm.data.packing.output import SKIPPED, UNREADABLE
-    from cafm.data.packing.pack import Options, pack
+    from cafm.data.packing.pack import pack
     from cafm.models.pipelines import describe
 
     settings = {f.name: getattr(options, f.name) for f in fields(Options) if hasattr(options, f.name)}
@@ -116,16 +119,22 @@ def _print_list(heading: str, file: Path) -> None:
 
 
 def summary(manifest: "Manifest", out: Path) -> str:
+    """Describe a finished pack in two or three lines."""
     names, megabytes = manifest.class_names, sum(shard.bytes or 0 for shard in manifest.shards) / 1e6
+    details = [
+        (manifest.buckets, " or other shapes of that area"),
+        (manifest.codec, " as latents"),
+        (manifest.captions, ", with captions"),
+        (manifest.conditioner, " and their features"),
+    ]
+    form = "×".join(map(str, manifest.shape)) + "".join(words for present, words in details if present)
     lines = [
-        f"{out}: {counted(manifest.count, 'sample')} of {'×'.join(map(str, manifest.shape))}"
-        f"{' or other shapes of that area' * bool(manifest.buckets)}{' as latents' * bool(manifest.codec)}"
-        f"{', with captions' * manifest.captions}{' and their features' * bool(manifest.conditioner)}, "
+        f"{out}: {counted(manifest.count, 'sample')} of {form}, "
         f"in {counted(len(manifest.shards), 'shard')} ({megabytes:,.1f} MB)"
     ]
-    used = [(n, count) for n, count in enumerate(manifest.class_counts) if count]
-    shown = ", ".join(f"{n} = {names[n]} ({count:,})" for n, count in used[:10]) + ", …" * (len(used) > 10)
-    lines.append(f"{counted(len(names), 'class')}: {shown}" if names else "No classes.")
+    used = [f"{n} = {names[n]} ({count:,})" for n, count in enumerate(manifest.class_counts) if count]
+    listed = ", ".join([*used[:10], "…"] if len(used) > 10 else used)
+    lines.append(f"{counted(len(names), 'class')}: {listed}" if names else "No classes.")
     if len(used) < len(names):
         lines.append(f"{len(names) - len(used):,} classes have no image, and keep their numbers.")
     return "\n".join(lines)

@@ -6,18 +6,18 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from cafm.data import images
-from cafm.data.images import Unreadable
-from cafm.data.packing.items import Collection, Item, spool
-from cafm.data.packing.survey import AS_VECTORS, scaling_of_array
-from cafm.data.ranges import Range, Scaling, to_bytes
-from cafm.utils.errors import UsageError, require
+from cafm.data.packing.items import Item, ItemSource, spool
+from cafm.data.packing.measure import AS_VECTORS, scaling_of_array
+from cafm.data.packing.options import Options
+from cafm.data.ranges import Scaling, quantize
+from cafm.utils.errors import Unreadable, UsageError, require
 
 IMAGE_KEYS = ("images", "x", "imgs", "data", "x_train", "train_images", "arr_0")
 LABEL_KEYS = ("labels", "y", "targets", "target", "label", "y_train", "train_labels", "arr_1")
@@ -28,33 +28,30 @@ log = logging.getLogger(__name__)
 
 
 def is_array_file(path: Path) -> bool:
+    """Whether the name is that of a NumPy or IDX file."""
     return bool(re.search(r"(\.np[yz]|idx\d?([-.]ubyte)?(\.gz)?)$", path.name.lower()))
 
 
 def arrays_in(folder: Path) -> Path | None:
-    """The training images in a folder such as MNIST's download."""
-    return next(iter(sorted(filter(is_array_file, folder.glob("*train-images*")))), None)
+    """Find the training images in a folder such as MNIST's download."""
+    return min(filter(is_array_file, folder.glob("*train-images*")), default=None)
 
 
 def labels_beside(path: Path) -> Path | None:
-    """The file that is named alike, with "labels" for "images"."""
+    """Find the file that is named alike, with "labels" for "images"."""
     sibling = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1"))
     return sibling if sibling != path and sibling.is_file() else None
 
 
-def array_collection(
-    path: Path, labels_path: Path | None, scratch: Path, given: Range | None, as_images: bool
-) -> Collection:
-    """Images or vectors. With `as_images` or a given range, the user has said that they are no signals."""
+def open_array(path: Path, labels_path: Path | None, scratch: Path, options: Options) -> ItemSource:
+    """Open a file of images or vectors, with one item for each row."""
     x = _open(path, IMAGE_KEYS, scratch / "images")
     if x is None:
         raise UsageError(f"{path} has no array named {', '.join(IMAGE_KEYS)}.")
     labels = _labels(path, labels_path, scratch)
     require(x.ndim > 1 and x.size and x.dtype.kind in "buif", f"{path} holds no images: {x.dtype} {x.shape}.")
-    require(
-        labels is None or len(labels) == len(x),
-        f"{path} has {len(x)} images, but there are {0 if labels is None else len(labels)} labels.",
-    )
+    if labels is not None and len(labels) != len(x):
+        raise UsageError(f"{path} has {len(x)} images, but there are {len(labels)} labels.")
     if not x.flags.c_contiguous:
         np.save(scratch / "rows.npy", np.ascontiguousarray(x))
         x = np.load(scratch / "rows.npy", mmap_mode="r")
@@ -62,35 +59,33 @@ def array_collection(
         shape, scaling = x.shape[1:], Scaling()
         _report_spread(x)
     else:
-        shape = _image_shape(x, path, as_images or given is not None)
-        scaling = scaling_of_array(x, str(path), given)
+        shape = _image_shape(x, path, as_images=bool(options.size or options.range))
+        scaling = scaling_of_array(x, str(path), options.range)
         _require_alpha(x, path, scaling)
-    return Collection(
+    return ItemSource(
         _items(x, labels, path.stat().st_mtime_ns),
-        _Row(x.shape[1:], x.dtype.str),
+        partial(_decode_row, x.shape[1:], x.dtype),
         shape,
         scaling=scaling,
         skipped=_other_arrays(path, own_labels=labels_path is None),
     )
 
 
-@dataclass(frozen=True)
-class _Row:
-    shape: tuple[int, ...]
-    dtype: str
-
-    def __call__(self, data: bytes, scaling: Scaling) -> Image.Image | np.ndarray:
-        x = np.frombuffer(data, self.dtype).reshape(self.shape)
-        if x.ndim > 1:
-            return images.from_array(images.scaled(x, scaling))
-        with np.errstate(over="ignore"):
-            vector = x.astype(np.float32)
-        if not np.isfinite(vector).all():
-            raise Unreadable("it holds values that are not finite in float32")
-        return vector
+def _decode_row(
+    shape: tuple[int, ...], dtype: np.dtype, data: bytes, scaling: Scaling
+) -> Image.Image | np.ndarray:
+    x = np.frombuffer(data, dtype).reshape(shape)
+    if x.ndim > 1:
+        return images.from_array(scaling.apply(x))
+    with np.errstate(over="ignore"):
+        vector = x.astype(np.float32)
+    if not np.isfinite(vector).all():
+        raise Unreadable("it holds values that are not finite in float32")
+    return vector
 
 
 def _image_shape(x: np.ndarray, path: Path, as_images: bool) -> tuple[int, ...]:
+    """Return (channels, height, width). Refuse what may be signals, unless the options say `as_images`."""
     require(
         images.is_picture(blank := np.zeros(x.shape[1:], np.uint8)),
         f"{path} has the shape {x.shape}. Images need (N, H, W), (N, H, W, C) or (N, C, H, W), with 1 or 3 "
@@ -107,9 +102,9 @@ def _image_shape(x: np.ndarray, path: Path, as_images: bool) -> tuple[int, ...]:
 
 
 def _require_alpha(x: np.ndarray, path: Path, scaling: Scaling) -> None:
-    """A fourth channel is taken for transparency, of which most values are fully clear or fully opaque."""
+    """Refuse a fourth channel unless it looks like transparency: mostly fully clear or fully opaque."""
     if x.shape[3:] == (4,) and x.shape[1] not in (1, 3):
-        fourth = to_bytes(np.nan_to_num(_some_rows(x)[..., 3]), scaling.range_of(x))
+        fourth = quantize(np.nan_to_num(_some_rows(x)[..., 3]), scaling.range_of(x))
         require(
             np.isin(fourth, (0, 255)).mean() >= 0.5 and fourth.any(),
             f"The fourth channel of {path} does not look like transparency, and would be lost. "
@@ -131,7 +126,7 @@ def _some_rows(x: np.ndarray) -> np.ndarray:
 
 
 def _other_arrays(path: Path, own_labels: bool) -> list[str]:
-    """Those arrays of an .npz file that are neither its images nor its labels."""
+    """List the arrays of an .npz file that are neither its images nor its labels."""
     if path.suffix.lower() != ".npz":
         return []
     with zipfile.ZipFile(path) as archive:
@@ -141,7 +136,7 @@ def _other_arrays(path: Path, own_labels: bool) -> list[str]:
 
 
 def _member(archive: zipfile.ZipFile, keys: tuple[str, ...]) -> str | None:
-    """The first of `keys` that the archive has."""
+    """Find the first of `keys` that the archive has."""
     members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
     return next((members[key] for key in keys if key in members), None)
 
@@ -154,7 +149,7 @@ def _items(x: np.memmap, labels: np.ndarray | None, stamp: int) -> Iterator[Item
 
 
 def _labels(path: Path, file: Path | None, scratch: Path) -> np.ndarray | None:
-    """From the given file, or else from the same .npz."""
+    """Read the labels from the given file, or else from the same .npz."""
     if file is None and path.suffix.lower() != ".npz":
         return None
     labels = _open(file or path, (*LABEL_KEYS, "arr_0") if file else LABEL_KEYS, scratch / "labels")
@@ -172,7 +167,7 @@ def _labels(path: Path, file: Path | None, scratch: Path) -> np.ndarray | None:
 
 
 def _open(path: Path, keys: tuple[str, ...], copy: Path) -> np.memmap | None:
-    """The file's array, mapped from disk; from an .npz, the first of `keys` that it has."""
+    """Map a file's array from disk. Of an .npz, take the first of `keys` that it has."""
     suffix = path.suffix.lower()
     try:
         if suffix == ".npz":
@@ -188,7 +183,7 @@ def _open(path: Path, keys: tuple[str, ...], copy: Path) -> np.memmap | None:
 
 
 def _open_idx(path: Path) -> np.memmap:
-    """Two zero bytes, the type, the number of axes, each axis as a big-endian int32, then the values."""
+    """Map an IDX file: two zero bytes, the type, the number of axes, each as a big-endian int32, the values."""
     with path.open("rb") as file:
         magic = file.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in IDX_TYPES:

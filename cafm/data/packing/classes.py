@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def number_classes(
     labels: Collection[str], choice: str | None, numbered: bool, known: Sequence[str] = ()
 ) -> tuple[list[str], dict[str, int]]:
-    """The class names, and each label's number.
+    """Return the class names, and each label's number.
 
     `choice` is the value of --classes. With `numbered`, a label such as "7" means the class of that number,
     and `known` are the source's own names for those numbers.
@@ -41,7 +41,9 @@ def number_classes(
     if numbered and choice is None and not all_numbers:
         _require_distinct(named)
     listed = _read_names(Path(choice), named) if choice not in (None, "sorted") else list(known)
-    if all_numbers and choice != "sorted" and (numbered or listed) and (known or not named <= set(listed)):
+    # Numbers keep their values, unless the user's file lists them as the names of classes.
+    listed_as_names = not known and named <= set(listed)
+    if all_numbers and choice != "sorted" and (numbered or listed) and not listed_as_names:
         count = max(numbers.values()) + 1
         require(len(listed) >= count or not listed, f"{choice} names fewer than the {count} classes.")
         return listed or [str(number) for number in range(count)], numbers
@@ -61,7 +63,7 @@ def number_classes(
 
 
 def _clean(label: str, numbered: bool = False) -> str:
-    """A folder's name need not be valid text, and a spreadsheet may write the number 7 as 7.0."""
+    """Normalize a label. A folder's name need not be valid text, and a spreadsheet may write 7 as 7.0."""
     name = plain_text(label.encode(errors="backslashreplace").decode())
     return re.sub(r"^([0-9]+)\.0+$", r"\1", name) if numbered else name
 
@@ -78,7 +80,7 @@ def _require_distinct(names: Collection[str]) -> None:
 
 
 def _read_names(path: Path, labels: Collection[str]) -> list[str]:
-    """One name a line. Lines may start with their numbers, as in "0 cat"."""
+    """Read one class name a line. Lines may start with their numbers, as in "0 cat"."""
     require(path.is_file(), f"--classes takes sorted, none or a file with one name a line, not {path}.")
     names = [name for line in read_text(path).splitlines() if (name := _clean(line))]
     require(names, f"{path} is empty. It needs one class name a line.")

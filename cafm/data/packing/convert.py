@@ -1,9 +1,9 @@
 """Decoding, cropping and encoding items on all cores, in order and with bounded memory."""
 
+import json
 import signal
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from io import BytesIO
@@ -11,14 +11,15 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from PIL import Image
 
 from cafm.data import images
 from cafm.data.buckets import Size, nearest
-from cafm.data.images import Unreadable
-from cafm.data.packing.items import Decode, Item, read_item
+from cafm.data.packing.items import Decode, Item, read_and_hash
 from cafm.data.ranges import Scaling
-from cafm.data.workers import follow_parent
-from cafm.utils.errors import UsageError
+from cafm.data.samples import array_bytes
+from cafm.data.workers import init_worker
+from cafm.utils.errors import Unreadable, UsageError
 
 CHUNK = 16  # items that a worker gets at once
 MAY_HAVE_FRAMES = frozenset({"gif", "tif", "tiff", "webp", "png"})
@@ -27,68 +28,69 @@ SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "jpg": {"format": "JPEG", "quality": 95, "subsampling": 0},
 }
 
-
 T = TypeVar("T")
 
 
-class Packed(NamedTuple):
-    payload: bytes | np.ndarray
-    size: Size | None = None  # of its bucket
-    more_frames: bool = False  # whether the file has frames or pages beyond the one that is packed
+class Converted(NamedTuple):
+    """An item with the files that it becomes in a shard, by extension. There are none if it has a problem."""
 
-
-Converted = Packed | Unreadable
+    item: Item
+    members: dict[str, bytes]
+    more_frames: bool = False  # whether its file has frames or pages beyond the one that is packed
 
 
 @dataclass(frozen=True)
 class Converter:
+    """Reads an item, crops its image and encodes it in the shards' format."""
+
     decode: Decode
     scaling: Scaling
     shape: tuple[int, ...]
     format: str  # of SAVE_OPTIONS, or "npy" for an array
     buckets: Sequence[Size] = ()
 
-    def __call__(self, item: Item) -> tuple[Item, Converted]:
-        """The item with the checksum of its content, and what becomes of it."""
+    def __call__(self, item: Item) -> Converted:
+        item, data = read_and_hash(item)
+        if item.problem:
+            return Converted(item, {})
         try:
-            data = read_item(item)
-            item = item.having(data)
-            more_frames = item.extension in MAY_HAVE_FRAMES and images.has_more_frames(data)
-            return item, self._convert(data)._replace(more_frames=more_frames)
+            members = self._members(self.decode(data, self.scaling))
         except Unreadable as error:
-            return item, Unreadable(str(error))  # without the traceback's hold on the image
+            return Converted(item._replace(problem=str(error)), {})
+        return Converted(item, members, item.extension in MAY_HAVE_FRAMES and images.has_more_frames(data))
 
-    def _convert(self, data: bytes) -> Packed:
-        x = self.decode(data, self.scaling)
+    def _members(self, x: Image.Image | np.ndarray) -> dict[str, bytes]:
         if isinstance(x, np.ndarray):
             if x.shape != self.shape or len(self.shape) != 1:
                 raise Unreadable(f"it is a {x.dtype} array of shape {x.shape}, not an image")
-            return Packed(x)
+            return {"npy": array_bytes(x)}
         channels, height, width = self.shape
-        size = self.buckets[int(nearest(self.buckets, x.height, x.width))] if self.buckets else None
-        pixels = images.to_array(images.fit(x, *size or (height, width), bucketed=bool(size)), channels)
+        size = {}
+        if self.buckets:
+            height, width = self.buckets[int(nearest(self.buckets, x.height, x.width))]
+            size["json"] = json.dumps({"height": height, "width": width}).encode()
+        pixels = images.to_array(images.fit(x, height, width, bucketed=bool(self.buckets)), channels)
         if self.format == "npy":
-            return Packed(pixels, size)
+            return {"npy": array_bytes(pixels), **size}
         file = BytesIO()
         images.from_array(pixels).save(file, **SAVE_OPTIONS[self.format])  # from pixels, so without metadata
-        return Packed(file.getvalue(), size)
+        return {self.format: file.getvalue(), **size}
 
 
-def in_parallel(work: Callable[[Item], T], items: Iterable[Item], workers: int) -> Generator[T, None, None]:
-    """`work` of each item, in order."""
+def parallel_map(work: Callable[[Item], T], items: Iterable[Item], workers: int) -> Generator[T, None, None]:
+    """Yield `work(item)` for each item in order. Unlike `Executor.map`, it holds only a few at a time."""
     if workers == 1:
         yield from map(work, items)
         return
     remaining = iter(items)
     pool = ProcessPoolExecutor(workers, initializer=_start_worker)
-    pending: deque[Future[list[T]]] = deque()
+    running: Iterable[T] = ()
     try:
-        while chunk := list(islice(remaining, CHUNK)):
-            pending.append(pool.submit(_work_through, work, chunk))
-            if len(pending) > 4 * workers:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
+        while block := list(islice(remaining, 2 * workers * CHUNK)):
+            queued = pool.map(work, block, chunksize=CHUNK)  # keeps the workers busy meanwhile
+            yield from running
+            running = queued
+        yield from running
     except BrokenProcessPool:
         raise UsageError(
             "A worker was killed, probably for lack of memory. Repeat the command with fewer --workers."
@@ -98,9 +100,5 @@ def in_parallel(work: Callable[[Item], T], items: Iterable[Item], workers: int) 
 
 
 def _start_worker() -> None:
-    follow_parent()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # with which a broken pool stops its other workers
-
-
-def _work_through(work: Callable[[Item], T], items: list[Item]) -> list[T]:
-    return [work(item) for item in items]
+    init_worker()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a broken pool stops its other workers with it

@@ -13,14 +13,14 @@ from stat import S_ISREG
 from PIL import Image
 
 from cafm.data.images import EXTENSIONS, FORMATS
-from cafm.data.packing.items import Collection, Item
+from cafm.data.packing.items import Item, ItemSource
 from cafm.data.packing.tables import TableRow, only_table, read_table, report_unused_columns
 from cafm.data.records import TABLES
 from cafm.utils.errors import require
 from cafm.utils.imagenet import imagenet_synsets
 
-LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"})
-# Pictures too, so they are listed as unreadable, not passed over.
+SYSTEM_FILES = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"})
+# With formats that cannot be read, so that such files are listed as unreadable and not as other files.
 PICTURES = EXTENSIONS | {
     *("heic", "heif", "avif", "jxl", "jp2", "psd", "svg", "exr"),
     *("dng", "cr2", "cr3", "nef", "arw", "orf", "raf", "rw2", "jpg_large"),
@@ -32,20 +32,24 @@ log = logging.getLogger(__name__)
 
 
 class ImageFolder:
+    """Lists the images below `root`, except those in `out`. Classes are the folders at `class_depth`."""
+
     def __init__(self, root: Path, out: Path, class_depth: int | None) -> None:
         self.root, self.out = root, out.resolve()
         self.used: set[str] = set()  # the tables, the files that they name, and the captions that were read
         self.depth = self._class_depth() if class_depth is None else class_depth
 
-    def collection(self, table: Path | None, find_tables: bool = False) -> Collection:
-        """The images, as the given table lists them, or else those that are found in the folder and below."""
-        tables = {"": table} if table else self._tables() if find_tables else {}
+    def collection(self, table: Path | None, find_tables: bool = False) -> ItemSource:
+        """List the images, with captions and labels from `table`, or else from those that `find_tables` finds."""
+        tables = {"": table} if table else {}
+        if find_tables:
+            tables = self._tables()
         labelled = any(row.label is not None for path in tables.values() for row in read_table(path))
         skipped: list[str] = []
-        return Collection(self._items(tables, labelled, skipped), numbered=labelled, skipped=skipped)
+        return ItemSource(self._items(tables, labelled, skipped), numbered=labelled, skipped=skipped)
 
     def _tables(self) -> dict[str, Path]:
-        """Each table by the folder that it describes, as in Hugging Face's train/metadata.jsonl."""
+        """Find each table, by the folder that it describes, as in Hugging Face's train/metadata.jsonl."""
         found: dict[str, list[Path]] = defaultdict(list)
         for name, cause in self._walk():
             folder, slash, file = name.rpartition("/")
@@ -76,8 +80,9 @@ class ImageFolder:
                 cause = f"it has no row in {listing.name}"
             if cause is None:
                 yield self._with_sidecar(self._item(name, None if labelled else self._class_of(name)))
-            elif name not in self.used:
+            else:
                 others.append((name, cause))
+        # Only now is it known which captions belong to an image.
         others = [(name, cause) for name, cause in others if name not in self.used]
         skipped += [f"{name}: {cause}" for name, cause in others]
         if kinds := Counter(_extension(name) or "(none)" for name, cause in others if cause == NO_IMAGE):
@@ -96,12 +101,10 @@ class ImageFolder:
         return next((s for s in spellings if os.path.lexists(root / s)), name)
 
     def _with_sidecar(self, item: Item) -> Item:
-        """The item with the caption in the file beside it, if there is one."""
+        """Give the item the caption in the file beside it, if there is one."""
         stem, _ = os.path.splitext(item.name)  # noqa: PTH122
-        for name in (
-            (f"{item.name}.txt", f"{stem}.txt", f"{stem}.TXT", f"{stem}.caption") if item.file else ()
-        ):
-            if os.path.isfile(file := f"{self.root}/{name}"):  # noqa: PTH113
+        for name in (f"{item.name}.txt", f"{stem}.txt", f"{stem}.TXT", f"{stem}.caption"):
+            if item.file and os.path.isfile(file := f"{self.root}/{name}"):  # noqa: PTH113
                 self.used.add(name)
                 try:
                     return item._replace(text=Path(file).read_text(encoding="utf-8-sig").strip())
@@ -123,10 +126,10 @@ class ImageFolder:
         return folders[self.depth - 1] if 0 < self.depth <= len(folders) else None
 
     def _class_depth(self) -> int:
-        """The first level with several folders of images. Without one, there are no classes."""
+        """Find the first level with several folders of images. Return 0, for no classes, if there is none."""
         prefix, depth = "", 1
         while True:
-            folders = [e.name for e in self._entries(prefix) if e.is_dir() and not _is_litter(e.name)]
+            folders = [e.name for e in self._entries(prefix) if e.is_dir() and not _is_hidden(e.name)]
             folders = [name for name in folders if self._has_pictures(f"{prefix}{name}/")]
             names = {re.sub(r"[^a-z]+$", "", name.lower()) for name in folders}  # as in train2017
             require(
@@ -144,7 +147,7 @@ class ImageFolder:
         return any(cause is None for _, cause in self._walk(prefix))
 
     def _walk(self, prefix: str = "", parents: tuple[Path, ...] = ()) -> Iterator[tuple[str, str | None]]:
-        """Each name relative to the root, with None for a picture, or else the cause for passing it over."""
+        """Yield each name relative to the root, with None for a picture, or else why it is passed over."""
         here = (self.root / prefix).resolve()
         if here == self.out:
             return
@@ -153,7 +156,7 @@ class ImageFolder:
             return
         for entry in self._entries(prefix):
             name, kind = prefix + entry.name, _extension(entry.name)
-            if _is_litter(entry.name):
+            if _is_hidden(entry.name):
                 yield name, "it is hidden, or belongs to the operating system"
             elif entry.is_dir():
                 yield from self._walk(f"{name}/", (*parents, here))
@@ -168,7 +171,7 @@ class ImageFolder:
 
 
 def _described_by(name: str, tables: dict[str, Path]) -> Path | None:
-    """The table of the folder that holds `name`, or of one above it."""
+    """Find the table of the folder that holds `name`, or of one above it."""
     prefixes = accumulate((f"{folder}/" for folder in name.split("/")[:-1]), initial="")
     return next((tables[prefix] for prefix in prefixes if prefix in tables), None)
 
@@ -177,8 +180,8 @@ def _extension(name: str) -> str:
     return os.path.splitext(name)[1][1:].lower()  # noqa: PTH122
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in LITTER
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in SYSTEM_FILES
 
 
 def _looks_like_a_picture(entry: os.DirEntry[str]) -> bool:

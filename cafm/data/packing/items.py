@@ -1,4 +1,4 @@
-"""What every kind of source comes down to, and the shuffled list of it."""
+"""The items to which every kind of source is reduced, and their shuffled list."""
 
 import hashlib
 import json
@@ -14,9 +14,10 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from cafm.data.images import Unreadable, decode_image
+from cafm.data.images import decode_image
 from cafm.data.ranges import Scaling
 from cafm.data.tars import MAX_MEMBER_BYTES
+from cafm.utils.errors import Unreadable
 
 Decode = Callable[[bytes, Scaling], Image.Image | np.ndarray]  # an item's bytes → an image, or a vector
 
@@ -31,7 +32,7 @@ class Item(NamedTuple):
     label: str | None = None
     text: str | None = None
     stamp: int = 0  # its file's time of modification
-    problem: str | None = None  # why it must be left out, if that is known already
+    problem: str | None = None  # why it is left out
     extension: str = ""  # of an image file
     content: str | None = None  # a checksum of its bytes, once they have been read
 
@@ -40,18 +41,17 @@ class Item(NamedTuple):
         """All that decides the sample that it becomes."""
         return [self.name, self.label, self.text, self.content]
 
-    def having(self, data: bytes) -> "Item":
-        return self._replace(content=hashlib.sha256(data).hexdigest())
-
 
 @dataclass
-class Collection:
+class ItemSource:
+    """An opened source: its items, and how to decode them."""
+
     items: Iterable[Item]
     decode: Decode = decode_image  # runs in the workers
     shape: tuple[int, ...] | None = None  # where all samples have the same
     numbered: bool = True  # whether a label such as "7" means the class of that number
     class_names: Sequence[str] = ()  # of those numbers
-    scaling: Scaling | None = None  # unless the image files must be measured for it
+    scaling: Scaling | None = None  # None if it must be found by reading the image files
     skipped: list[str] = field(default_factory=list)  # "name: cause"; complete once `items` has been read
 
 
@@ -64,7 +64,7 @@ class PackingOrder:
             "PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; CREATE TABLE items (place BLOB, item TEXT);"
         )
         self.labels: Counter[str | None] = Counter()
-        self.count = self.captioned = self.dates = 0
+        self.count, self.captioned, self.dates = 0, False, 0
         listed = tqdm(items, "listing", unit=" images", delay=2, leave=False)
         self.database.executemany("INSERT INTO items VALUES (?, ?)", (self._row(i, seed) for i in listed))
 
@@ -74,23 +74,25 @@ class PackingOrder:
 
     @property
     def dated_checksum(self) -> str:
-        """What a manifest of version 1 knows its source by: names, sizes and dates."""
+        """The checksum of names, sizes and dates by which a manifest of version 1 knows its source."""
         return f"{self.dates:032x}"
 
     def close(self) -> None:
+        """Close the database."""
         self.database.close()
 
     def _row(self, item: Item, seed: int) -> tuple[bytes, str]:
         self.count += 1
         dated = [item.name, "", item.start, item.size, item.label, item.text, item.stamp, item.problem]
-        self.dates ^= int.from_bytes(_digest(dated))  # whatever the order of listing
+        self.dates ^= int.from_bytes(_digest(dated))  # XOR, so that the order of listing does not matter
         if not item.problem:
             self.labels[item.label] += 1
-            self.captioned += bool(item.text)
+            self.captioned = self.captioned or bool(item.text)
         return _digest([seed, item.name]), json.dumps(item)
 
 
 def read_item(item: Item) -> bytes:
+    """Read an item's bytes, or raise `Unreadable`."""
     if item.problem:
         raise Unreadable(item.problem)
     if item.size > MAX_MEMBER_BYTES:
@@ -103,15 +105,17 @@ def read_item(item: Item) -> bytes:
         raise Unreadable(error.strerror) from error
 
 
-def with_content(item: Item) -> Item:
+def read_and_hash(item: Item) -> tuple[Item, bytes]:
+    """Return the item with the checksum of its bytes, or else with its problem, and those bytes."""
     try:
-        return item.having(read_item(item))
-    except Unreadable:
-        return item
+        data = read_item(item)
+    except Unreadable as error:
+        return item._replace(problem=str(error)), b""
+    return item._replace(content=hashlib.sha256(data).hexdigest()), data
 
 
 def spool(file: IO[bytes], path: Path) -> Path:
-    """An uncompressed local copy, since shuffling needs random access."""
+    """Copy a stream to a local file, since shuffling needs random access."""
     with path.open("wb") as copy:
         shutil.copyfileobj(file, copy)
     return path

@@ -1,6 +1,7 @@
 """The folder that a pack writes: its lock, its receipts, and which of its files are the pack's own."""
 
 import json
+import os
 import re
 import shutil
 import sqlite3
@@ -12,15 +13,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from cafm.data.checksums import HEADER_BYTES, Checksum, stated_checksum
+from cafm.data.checksums import read_checksum
 from cafm.data.manifest import NAME, UNFINISHED, Manifest, Shard
 from cafm.data.streams import stream_files
 from cafm.utils.errors import UsageError, require
-from cafm.utils.files import flush_to_disk, write_text
+from cafm.utils.files import flush_to_disk, json_digest, remove_partial_files, replacing, write_text
 
 UNREADABLE, SKIPPED = "unreadable.txt", "skipped.txt"
 WORK_FILES = re.compile(rf"lock|scratch|{NAME}|\d+\.json|\..*")  # all that a pack keeps in UNFINISHED
-PARTIAL_FILES = re.compile(rf"\.\d+\.partial\.({NAME}|{UNREADABLE})")  # left by a killed pack of version 1
 
 
 @dataclass
@@ -37,13 +37,15 @@ class Receipt:
 
 
 class Output:
+    """The folder of a pack. Until the pack is finished, its subfolder `work` holds the receipts."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.work = folder, folder / UNFINISHED
         self.scratch = self.work / "scratch"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Lock the folder and empty `scratch`. Only a pack that can be continued leaves traces."""
+        """Lock the folder and empty `scratch`. After a failure, only what is needed to continue stays."""
         created, finished = not self.folder.exists(), False
         require(
             created or self._is_free(),
@@ -56,7 +58,9 @@ class Output:
             raise UsageError(f"Another command is packing into {self.folder}.") from None
         with lock:
             try:
-                self._remove_leftovers()
+                shutil.rmtree(self.scratch, ignore_errors=True)
+                self.scratch.mkdir()
+                remove_partial_files(self.folder, recursive=False)
                 yield
                 finished = True
             except sqlite3.OperationalError as error:
@@ -70,54 +74,55 @@ class Output:
                     self.folder.rmdir()
 
     def shard(self, number: int) -> Path:
+        """Return the path of the shard with this number."""
         return self.folder / f"shard-{number:06}.tar"
 
     def finished(self, number: int) -> Receipt | None:
-        """The receipt of a shard that an earlier command wrote, if both are still sound."""
+        """Return the receipt of a shard that an earlier command wrote, unless either is damaged."""
         shard, file = self.shard(number), self._receipt_file(number)
-        if not _is_taken(shard):
+        if not os.path.lexists(shard):
             return None
-        require(file.exists(), _not_ours(shard))
+        _require_ours(shard, file.exists())
         try:
-            receipt = _unsealed(file)
+            stored = json.loads(file.read_bytes())
+            receipt = Receipt(**stored["receipt"])
+            if stored["seal"] != json_digest(stored["receipt"]):
+                return None
         except (ValueError, KeyError, TypeError):
             return None
         with shard.open("rb") as opened:
-            require(stated_checksum(opened.read(HEADER_BYTES)) == receipt.checksum, _not_ours(shard))
+            _require_ours(shard, read_checksum(opened) == receipt.checksum)
         with suppress(UsageError):
-            deque(stream_files(Shard(str(shard), checksum=receipt.checksum)), maxlen=0)
+            deque(stream_files(Shard(str(shard), checksum=receipt.checksum)), maxlen=0)  # verifies it
             return receipt
         return None
 
     def add_shard(self, number: int, partial: Path, receipt: Receipt) -> None:
-        """The receipt comes first, because it is what marks the shard as this pack's own."""
+        """Move a written shard into place, after the receipt that marks it as this pack's own."""
         shard, file = self.shard(number), self._receipt_file(number)
-        require(file.exists() or not _is_taken(shard), _not_ours(shard))
+        _require_ours(shard, file.exists())
         flush_to_disk(partial)
         shard.unlink(missing_ok=True)
-        values = asdict(receipt)
-        write_text(file, json.dumps({"receipt": values, "seal": _seal(values)}))
+        write_text(file, json.dumps({"receipt": asdict(receipt), "seal": json_digest(asdict(receipt))}))
         partial.replace(shard)
 
     def has_shard_beyond(self, count: int) -> bool:
+        """Whether an earlier command wrote more than `count` shards."""
         return any(int(file.stem) >= count for file in self.work.glob("[0-9]*.json"))
 
     def add_list(self, name: str, entries: Iterable[str]) -> None:
+        """Write the sorted entries one a line, if there are any."""
         lines = sorted(entry.replace("\n", "\\n").replace("\r", "\\r") + "\n" for entry in entries)
         if lines:
-            self._publish(name, "".join(lines).encode(errors="backslashreplace"))
+            path, data = self.folder / name, "".join(lines).encode(errors="backslashreplace")
+            _require_ours(path, path.is_file() and path.read_bytes() == data)
+            with replacing(path) as partial:
+                partial.write_bytes(data)
 
     def add_manifest(self, manifest: Manifest) -> None:
-        manifest.write(self.scratch / NAME)
-        self._publish(NAME, (self.scratch / NAME).read_bytes())
-
-    def _publish(self, name: str, data: bytes) -> None:
-        """A kill leaves the partial file in `scratch`, where the next command removes it."""
-        partial, target = self.scratch / name, self.folder / name
-        require(not _is_taken(target) or target.read_bytes() == data, _not_ours(target))
-        partial.write_bytes(data)
-        flush_to_disk(partial)
-        partial.replace(target)
+        """Write the manifest, which finishes the pack."""
+        _require_ours(self.folder / NAME, ours=False)
+        manifest.write(self.folder / NAME)
 
     def _is_free(self) -> bool:
         """Whether the folder is empty but for hidden files, or holds an earlier pack."""
@@ -129,35 +134,13 @@ class Output:
             return True
         return all(path.name.startswith(".") for path in self.folder.iterdir())
 
-    def _remove_leftovers(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        self.scratch.mkdir()
-        for path in self.folder.iterdir():
-            if PARTIAL_FILES.fullmatch(path.name):
-                path.unlink()
-
     def _receipt_file(self, number: int) -> Path:
         return self.work / f"{number}.json"
 
 
-def _seal(values: object) -> str:
-    checksum = Checksum()
-    checksum.add_values(values)
-    return str(checksum)
-
-
-def _unsealed(file: Path) -> Receipt:
-    stored = json.loads(file.read_bytes())
-    if stored["seal"] != _seal(stored["receipt"]):
-        raise ValueError("the receipt is damaged")
-    return Receipt(**stored["receipt"])
-
-
-def _is_taken(path: Path) -> bool:
-    return path.exists() or path.is_symlink()
-
-
-def _not_ours(path: Path) -> str:
-    return (
-        f"{path} was not written by this pack, and would be overwritten. Move it away and repeat the command."
+def _require_ours(path: Path, ours: bool) -> None:
+    """Refuse to overwrite a file, if there is one, unless it is known to be `ours`."""
+    require(
+        ours or not os.path.lexists(path),
+        f"{path} was not written by this pack, and would be overwritten. Move it away and repeat the command.",
     )

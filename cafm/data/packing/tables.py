@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class TableRow(NamedTuple):
+    """One row of a table, with the line on which it stands."""
+
     line: int
     file: str
     label: str | None
@@ -34,7 +36,7 @@ class TableRow(NamedTuple):
 
 
 def only_table(found: Sequence[Path]) -> Path:
-    """The one table to read among those of a folder."""
+    """Pick the one table to read among those of a folder."""
     tables = [path for path in found if path.suffix.lower() in TABLE_SUFFIXES]
     require(tables, f"{found[0]} cannot be read. Save it as .jsonl or .csv, or pack without it: --table none")
     require(len(tables) == 1, f"{found[0].parent} holds several tables. Choose one with --table.")
@@ -42,6 +44,7 @@ def only_table(found: Sequence[Path]) -> Path:
 
 
 def read_table(path: Path) -> Iterator[TableRow]:
+    """Yield the rows of a table of images."""
     described = False
     for line, cells in read_cells(path, FILE_NAMES, NO_HEADER):
         name, label, text = (cell(cells, names) for names in (FILE_NAMES, LABEL_NAMES, TEXT_NAMES))
@@ -56,6 +59,7 @@ def read_table(path: Path) -> Iterator[TableRow]:
 
 
 def report_unused_columns(path: Path) -> None:
+    """Log the columns that give neither the file, the label nor the caption."""
     _, cells = next(read_cells(path, FILE_NAMES, NO_HEADER))
     used = [_column(cells, names) for names in (FILE_NAMES, LABEL_NAMES, TEXT_NAMES)]
     if unused := [name for name in cells if name and name not in used]:
@@ -65,7 +69,7 @@ def report_unused_columns(path: Path) -> None:
 def read_cells(
     path: Path, needed: Sequence[str], no_header: str, columns: int = 2
 ) -> Iterator[tuple[int, Cells]]:
-    """Each row with its line. A CSV's header has at least so many `columns`, of which one is `needed`."""
+    """Yield each row with its line. A CSV's header must have at least `columns`, and one of the `needed`."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             if path.suffix.lower() in (".jsonl", ".ndjson"):
@@ -79,10 +83,10 @@ def read_cells(
 
 
 def cell(cells: Cells, names: Sequence[str]) -> Any:
-    """The value in the first of these columns that the row has; None if it is empty."""
+    """Return the value in the first of these columns that the row has; None if it is empty."""
     column = _column(cells, names)
     value = cells[column] if column else None
-    return value.strip() or None if isinstance(value, str) else value
+    return (value.strip() or None) if isinstance(value, str) else value
 
 
 def _column(cells: Cells, names: Sequence[str]) -> str | None:
@@ -90,7 +94,7 @@ def _column(cells: Cells, names: Sequence[str]) -> str | None:
 
 
 def _plain(name: str) -> str:
-    """So that "File Name", "file_name" and "filename" are one column."""
+    """Normalize a column's name, so that "File Name", "file_name" and "filename" are one."""
     return re.sub(r"[\W_]", "", name).lower()
 
 
@@ -127,7 +131,7 @@ def _csv_rows(
 def _find_header(
     lines: Iterable[str], needed: Sequence[str], columns: int
 ) -> tuple[int, str, list[str]] | None:
-    """The header's line, the delimiter that it shows, and its columns. A title may precede it."""
+    """Find the header's line, its delimiter and its columns. A title may precede it."""
     for number, line in enumerate(islice(lines, 20), 1):
         headers = {
             delimiter: [_plain(name) for name in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
