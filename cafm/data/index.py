@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import TypeVar
@@ -144,35 +144,37 @@ class ShardIndex:
 
 def _scan(shard: Shard, ends_only: bool, group: Callable[..., Iterator[Record]]) -> bytes:
     """Return a shard's checksum, followed by the spans of the samples into which `group` sorts its files."""
-    checksum = Checksum()
-
-    def without_payloads(members: Iterator[Member]) -> Iterator[Member]:
-        for member in usable(members, shard.name):
-            checksum.add(member.name, member.size, member.data)
-            if member.extension in PAYLOADS:
-                member.data = b""
-            yield member
-
     with open_shard(shard) as file, reporting_damage(shard.name):
-        stated = read_checksum(file)
+        stated = read_checksum(file) if ends_only else None
         file.seek(0)
-        records = group(without_payloads(read_members(file, shard.name, ends_only)), shard.name)
-        spans = np.array([span for record in records for span in _spans(record)], SPAN)
-    return bytes.fromhex(stated if stated and ends_only else str(checksum)) + spans.tobytes()
+        checksum = Checksum()
+        members = _hashed(usable(read_members(file, shard.name, ends_only), shard.name), checksum)
+        spans = np.fromiter(_spans(group(members, shard.name)), SPAN)
+    return bytes.fromhex(stated or str(checksum)) + spans.tobytes()
 
 
-def _spans(record: Record) -> list[tuple[int, int, bool, int, bool, int, int]]:
-    """Return a sample's rows of the index, with neighbouring files joined into one span."""
-    label = unless_corrupt(label_of, record)
-    height, width = stated_size(record) or (0, 0)
-    ranges: list[list[int]] = []
-    for file in record.files.values():
-        if ranges and ranges[-1][1] == file.start:
-            ranges[-1][1] = file.end
-        else:
-            ranges.append([file.start, file.end])
-    label, captioned = -1 if label is None else label, has_caption(record)
-    return [(start, end, n == 0, label, captioned, height, width) for n, (start, end) in enumerate(ranges)]
+def _hashed(members: Iterable[Member], checksum: Checksum) -> Iterator[Member]:
+    """Add each file to the checksum, and then free the content of images and arrays."""
+    for member in members:
+        checksum.add(member.name, member.size, member.data)
+        if member.extension in PAYLOADS:
+            member.data = b""
+        yield member
+
+
+def _spans(records: Iterable[Record]) -> Iterator[tuple[int, int, bool, int, bool, int, int]]:
+    """Yield the rows of the index, with a sample's neighbouring files joined into one span."""
+    for record in records:
+        label, size = unless_corrupt(label_of, record), stated_size(record) or (0, 0)
+        description = (-1 if label is None else label, has_caption(record), *size)
+        first, *others = record.files.values()
+        start, end = first.start, first.end
+        for file in others:
+            if file.start != end:
+                yield start, end, start == first.start, *description
+                start = file.start
+            end = file.end
+        yield start, end, start == first.start, *description
 
 
 def _map_shards(work: Callable[[A], B], shards: Sequence[A]) -> list[B]:

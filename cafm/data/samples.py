@@ -185,8 +185,7 @@ def text_of(record: Record) -> str | None:
 
 def stated_size(record: Record) -> tuple[int, int] | None:
     """Return the height and width in the sample's JSON, where `cafm pack` and img2dataset put them."""
-    values = unless_corrupt(_metadata, record)
-    if not values:
+    if "json" not in record.files or not (values := unless_corrupt(_metadata, record)):
         return None
     size: Any = values.get("height"), values.get("width")
     return size if all(type(side) is int and 0 < side <= images.MAX_PIXELS for side in size) else None

@@ -58,7 +58,7 @@ def read_members(file: IO[bytes], shard: str, ends_only: bool = False, start: in
     """
     end, long_name, closing_block = start, None, bytes(BLOCK)
     with reporting_damage(shard):
-        while (header := _read(file, BLOCK)) != closing_block:
+        while (header := file.read(BLOCK)) != closing_block:
             name, size, kind = _parse_header(header, end)
             name = long_name or name
             extension = name.rpartition(".")[2].lower() if "." in name else ""
@@ -71,7 +71,7 @@ def read_members(file: IO[bytes], shard: str, ends_only: bool = False, start: in
                 data += _read(file, EDGE)
             else:
                 data = _read(file, size)
-            _read(file, padding)
+            file.read(padding)  # if the file ends here, the next header is missing
             if kind == b"L":  # GNU's way to give the next member a long name
                 long_name = data.rstrip(b"\0").decode(errors="replace")
             elif kind == b"x":  # POSIX's way
@@ -104,6 +104,8 @@ def write_record(file: IO[bytes], key: str, members: Mapping[str, bytes]) -> Non
 
 def _parse_header(header: bytes, offset: int) -> tuple[str, int, bytes]:
     """Return a member's name, size and type."""
+    if len(header) < BLOCK:
+        raise EOFError("it ends early")
     name, octal_size, stated_sum, kind, magic, prefix = HEADER.unpack(header)
     # The header states the sum of its bytes, with that field counted as spaces. The low half of Adler-32 is
     # one plus the sum of up to 256 bytes, and much faster than `sum`.

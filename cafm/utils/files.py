@@ -149,8 +149,9 @@ class CacheEntry:
 
     def store(self, data: bytes) -> bytes:
         """Store the bytes if the cache can be written, and return them."""
-        with suppress(OSError), replacing(self.path) as partial:
-            partial.write_bytes(self._checksum(data) + data)
+        with suppress(OSError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.write_bytes(self._checksum(data) + data)  # `load` notices a half-written entry
         return data
 
     def _checksum(self, data: bytes) -> bytes:
@@ -171,7 +172,6 @@ class CachedDigest(CacheEntry):
 
     def write(self, digest: str) -> str:
         """Store the text if the cache can be written, and return it."""
-        remove_partial_files(self.path.parent)
         return self.store(digest.encode()).decode()
 
 

@@ -14,7 +14,7 @@ from cafm.core.contracts.data import Cursor
 from cafm.data import digest, index, indexed
 from cafm.data.locate import BUILT_IN
 from cafm.data.samples import array_bytes
-from tests.data.helpers import everything, pack, read, shards, write_shards, write_tar
+from tests.data.helpers import everything, numbered_png, pack, read, shards, write_shards, write_tar
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -145,6 +145,17 @@ def test_a_run_survives_a_touched_shard_but_not_a_replaced_one(tmp_path, monkeyp
         overwrite(shard, shard.read_bytes())
         assert len(next(batches)) == 2
         overwrite(shard, other.read_bytes())
+        with pytest.raises(UsageError, match="changed after it was opened"):
+            next(batches)
+
+
+def test_a_run_stops_on_a_shard_whose_samples_have_moved(tmp_path, monkeypatch):
+    """Such a shard has the same checksum, since only the samples' own files enter it."""
+    monkeypatch.setattr(indexed, "MEMORY_BYTES", 0)
+    members = [file for n in range(3) for file in ((f"{n}.png", numbered_png(n)), (f"{n}.cls", b"%d" % n))]
+    shard = write_tar(tmp_path / "a.tar", members)
+    with closing(shards(shard).batches(Cursor(0, 1))) as batches:
+        write_tar(shard, [("notes.md", b"x"), *members, ("more.md", bytes(20_000))])
         with pytest.raises(UsageError, match="changed after it was opened"):
             next(batches)
 

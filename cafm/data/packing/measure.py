@@ -52,21 +52,19 @@ def scaling_of_files(items: Iterable[Item], decode: Decode, given: Range | None,
 
     A given range applies to the images with more than 8 bits, or to all if there are none.
     """
-    stats_by_kind: dict[str, ValueStats] = defaultdict(ValueStats)
+    by_kind: dict[str, ValueStats] = defaultdict(ValueStats)
     candidates = (item for item in items if item.extension in MAY_HAVE_HIGH_DEPTH)
     with closing(parallel_map(_high_depth_stats, candidates, workers)) as results:
         for kind, stats in filter(None, tqdm(results, "measuring", unit=" images", delay=2, leave=False)):
-            stats_by_kind[kind] += stats
+            by_kind[kind] += stats
     if given:
-        return Scaling(dict.fromkeys(stats_by_kind or [BYTES], given), certain=True)
-    if not stats_by_kind and _are_masks(items, decode):
-        stats_by_kind[BYTES] = ValueStats(0, 1)
-    ranges = {kind: found for kind, stats in stats_by_kind.items() if (found := stats.range(kind))}
+        return Scaling(dict.fromkeys(by_kind or [BYTES], given), certain=True)
+    if not by_kind and _are_masks(items, decode):
+        by_kind[BYTES] = ValueStats(0, 1)
+    ranges = {kind: found for kind, stats in by_kind.items() if (found := stats.range(kind))}
     for kind, found in ranges.items():
-        _report(kind, stats_by_kind[kind], found)
-    return Scaling(
-        ranges, unclear={kind: stats_by_kind[kind] for kind in stats_by_kind.keys() - ranges.keys()}
-    )
+        _report(kind, by_kind[kind], found)
+    return Scaling(ranges, unclear={kind: by_kind[kind] for kind in by_kind.keys() - ranges.keys()})
 
 
 def _high_depth_stats(item: Item) -> tuple[str, ValueStats] | None:
