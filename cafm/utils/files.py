@@ -143,8 +143,8 @@ class CacheEntry:
         """Return the stored bytes, or None if they are missing or damaged."""
         with suppress(OSError):
             stored = self.path.read_bytes()
-            if stored[:32] == self._checksum(stored[32:]):
-                return stored[32:]
+            if stored[:64] == self._checksum(stored[64:]):
+                return stored[64:]
         return None
 
     def store(self, data: bytes) -> bytes:
@@ -155,7 +155,7 @@ class CacheEntry:
         return data
 
     def _checksum(self, data: bytes) -> bytes:
-        return hashlib.sha256(self.path.name.encode() + data).digest()
+        return hashlib.sha256(self.path.name.encode() + data).hexdigest().encode()
 
 
 class CachedDigest(CacheEntry):
@@ -163,6 +163,7 @@ class CachedDigest(CacheEntry):
 
     def __init__(self, purpose: str, paths: Iterable[Path], form: str = ".+") -> None:
         super().__init__("digests", purpose, paths)
+        self.path = self.path.with_name(f"{self.path.name}.txt")
         self.form = form
 
     def read(self) -> str | None:
