@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 from cafm.evaluation.sampling.prompts import PER_PROMPT, read_json_lines
 from cafm.evaluation.sampling.record import SamplingRecord
@@ -23,46 +23,44 @@ DPG = ("global", "entity", "attribute", "relation", "other")
 RESULTS = ("geneval.jsonl", "dpg.txt", "dpg/dpg-bench_*_results.txt")  # the last is the scorer's default
 # DPG-Bench's scorer skips the first row of its questions, on which others of this prompt depend.
 NEVER_SCORED = "partiprompts97.png"
-# By default each of its processes names the file after its own clock.
+# By default each of the scorer's processes puts its own start time in the file's name.
 ONE_FILE = "If its processes wrote several files, give it --res-path FOLDER/dpg.txt."
 
 
-class BenchmarkRow(NamedTuple):
-    benchmark: str
-    cells: dict[str, str]
+def read_results(paths: Iterable[Path]) -> dict[str, list[dict[str, str]]]:
+    """Read scorers' files, or folders of `cafm sample` that hold them, into rows for each benchmark."""
+    tables = defaultdict(list)
+    for path in paths:
+        require_not_url(path)
+        require(path.exists(), f"{path} does not exist.")
+        files = [file for name in RESULTS for file in sorted(path.glob(name))] if path.is_dir() else [path]
+        require(files, f"{path} holds none of {', '.join(RESULTS)}. Run the scorer, or name its file.")
+        for file in files:
+            dpg = file.suffix != ".jsonl"
+            tables["DPG-Bench" if dpg else "GenEval"].append(_row(file, dpg))
+    return tables
 
 
-def rows_in(path: Path) -> list[BenchmarkRow]:
-    """From a scorer's file, or from a folder of `cafm sample` that holds some."""
-    require_not_url(path)
-    require(path.exists(), f"{path} does not exist.")
-    files = [file for pattern in RESULTS for file in sorted(path.glob(pattern))] if path.is_dir() else [path]
-    require(files, f"{path} holds none of {', '.join(RESULTS)}. Run the scorer, or name its file.")
-    return [_row(file) for file in files]
-
-
-def _row(file: Path) -> BenchmarkRow:
-    dpg = file.suffix != ".jsonl"
+def _row(file: Path, dpg: bool) -> dict[str, str]:
     images, scores = _dpg(file) if dpg else _geneval(file)
     folder = file.absolute().parent
-    folder = folder.parent if folder.name == "dpg" and not SamplingRecord.read(folder) else folder
-    record = SamplingRecord.read(folder)
-    if record:  # both scorers pass over missing images, and DPG's also over failures
-        excused = dpg and (folder / "dpg" / NEVER_SCORED).exists() and NEVER_SCORED not in read_text(file)
-        require(
-            images == record.count - PER_PROMPT * excused,
-            f"{file} scores {images:,} images, but {folder} has {record.count:,}. Run the scorer again."
-            + f" {ONE_FILE}" * dpg,
-        )
-    guidance = record.protocol["guidance"] if record else None
-    head = {
-        "Method": folder.name if record else str(file),
-        "CFG": "?" if guidance is None else "No" if guidance == 1 else f"{guidance:g}",
-    }
-    return BenchmarkRow("DPG-Bench" if dpg else "GenEval", head | scores | {"Images": str(images)})
+    if folder.name == "dpg" and not SamplingRecord.read(folder):
+        folder = folder.parent
+    if not (record := SamplingRecord.read(folder)):
+        return {"Method": str(file), "CFG": "?", **scores, "Images": str(images)}
+    # Both scorers silently skip missing images, and DPG-Bench's also skips those on which it fails.
+    skipped = dpg and (folder / "dpg" / NEVER_SCORED).exists() and NEVER_SCORED not in read_text(file)
+    remedy = f"Run the scorer again. {ONE_FILE}" if dpg else "Run the scorer again."
+    require(
+        images == record.count - (PER_PROMPT if skipped else 0),
+        f"{file} scores {images:,} images, but {folder} has {record.count:,}. {remedy}",
+    )
+    w = record.protocol["guidance"]
+    return {"Method": folder.name, "CFG": "No" if w == 1 else f"{w:g}", **scores, "Images": str(images)}
 
 
 def _geneval(file: Path) -> tuple[int, dict[str, str]]:
+    """The number of images and the scores. The file has a JSON line with a verdict for each image."""
     rows = read_json_lines(file, {"tag": str, "correct": bool, "prompt": str})
     verdicts = defaultdict(list)
     for row in rows:
@@ -76,7 +74,7 @@ def _geneval(file: Path) -> tuple[int, dict[str, str]]:
 
 
 def _dpg(file: Path) -> tuple[int, dict[str, str]]:
-    """A line for each prompt with its tiles' scores and their mean, then a summary."""
+    """The number of images and the scores. The file has a line of tiles' scores for each prompt, then a summary."""
     lines, _, summary = read_text(file).partition("L1 category scores:")
     found = dict(re.findall(r"^\s*(\w+|DPG-Bench score): (\d+(?:\.\d+)?)$", summary, re.MULTILINE))
     tiles = [scores.count(",") - 1 for scores in re.findall(r"\.png((?:, [\d.e-]+)+)$", lines, re.MULTILINE)]

@@ -1,15 +1,15 @@
-"""Scores with the circumstances under which they were measured, and tables that never mix circumstances."""
+"""Scores with the settings under which they were measured, and tables that never mix those settings."""
 
 import json
 import math
-import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cafm.evaluation.identity import DECODER_WEIGHTS
+from cafm.evaluation.identity import differing
+from cafm.evaluation.reports import Row, aligned, as_text, text_table
 from cafm.utils.errors import UsageError, require, suggest
 from cafm.utils.files import write_text
 
@@ -23,16 +23,28 @@ class DamagedScores(UsageError):
 
 @dataclass(frozen=True)
 class Scores:
-    """Named numbers. They are NaN if any sample was not finite."""
+    """The result of an `Evaluation`: named numbers, and a record of how they were measured.
+
+    `scores["fid"]` gives one number. All are NaN if the model drew a sample that is not finite.
+
+    values: the numbers by name.
+    count: how many samples were scored; None for stored statistics.
+    protocol: how the samples were drawn; None for real data, and for files that do not record it.
+    extractor: its name, its settings and a digest of its weights.
+    reference: its name, its number of samples and a digest of its content.
+    metrics: for each value, the settings of the metric that gave it, and whether higher is better.
+    seed: that of the samples, where it is known.
+    real: whether the samples are held-out data, which shows what a perfect model would score.
+    """
 
     values: dict[str, float]
-    count: int | None  # of the scored samples; stored statistics do not tell
-    protocol: dict[str, Any] | None  # how they were drawn; None for real data and for files that do not tell
-    extractor: dict[str, Any]  # its name and a digest of its weights
-    reference: dict[str, Any]  # its name, count and a digest of its content
-    metrics: dict[str, Any] = field(default_factory=dict)  # for each value, the metric that gave it
+    count: int | None
+    protocol: dict[str, Any] | None
+    extractor: dict[str, Any]
+    reference: dict[str, Any]
+    metrics: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
-    real: bool = False  # held-out data, which shows what a perfect model would score
+    real: bool = False
 
     def __getitem__(self, name: str) -> float:
         known = ", ".join(self.values)
@@ -42,44 +54,46 @@ class Scores:
         return self.values[name]
 
     def as_loss(self, name: str) -> float:
-        """The score turned so that lower is better, and NaN is worst."""
+        """Return a score, negated if necessary so that lower is better. NaN becomes infinity."""
         if math.isnan(value := self[name]):
             return math.inf
         return -value if self.metrics[name]["higher_is_better"] else value
 
+    def to_text(self) -> str:
+        """Format the scores one a line, with the summary below them."""
+        lines = [[name, as_text(value)] for name, value in self.values.items()]
+        return f"{aligned(lines)}\n{self.summary()}"
+
     def to_json(self) -> dict[str, Any]:
+        """Convert to JSON values. A score that is not finite becomes None."""
         values = {name: value if math.isfinite(value) else None for name, value in self.values.items()}
         return {"version": VERSION, **asdict(self), "values": values}
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Scores":
-        require(stored["version"] <= VERSION, f"These scores have version {stored['version']}: update cafm.")
-        values = {
-            name: math.nan if value is None else float(value) for name, value in stored["values"].items()
-        }
-        return cls(**{**{key: value for key, value in stored.items() if key != "version"}, "values": values})
-
     def save(self, path: Path) -> None:
+        """Write the scores and their record to a JSON file."""
         write_text(path, json.dumps(self.to_json(), indent=2) + "\n")
 
     @classmethod
     def load(cls, path: Path) -> "Scores":
+        """Read a file from `save`, such as a run's `scores.json`. A damaged one raises `UsageError`."""
         try:
-            scores = cls.from_json(json.loads(path.read_bytes()))
-            # Using every entry once brings out any that is missing or of the wrong type.
-            scores.circumstances()
+            stored = json.loads(path.read_bytes())
+            version = stored.pop("version")
+            require(version <= VERSION, f"{path}: These scores have version {version}: update cafm.")
+            values = {name: math.nan if x is None else float(x) for name, x in stored["values"].items()}
+            scores = cls(**stored | {"values": values})
+            # Using every entry once reveals any that is missing or of the wrong type.
+            scores.settings()
             scores.summary()
             min(map(scores.as_loss, scores.values))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamagedScores(
                 f"{path} does not hold cafm's scores. Delete it to measure them again."
             ) from error
-        except UsageError as error:
-            raise UsageError(f"{path}: {error.message}") from None
         return scores
 
-    def circumstances(self) -> dict[str, Any]:
-        """All that must agree before two scores may be compared. The seed need not."""
+    def settings(self) -> dict[str, Any]:
+        """Return all that must agree before two scores may be compared. The seed need not."""
         shared = {
             "extractor": self.extractor["name"],
             "reference": f"{self.reference['digest'][:12]} ({self.reference['rows']} rows)",
@@ -96,21 +110,59 @@ class Scores:
         return {**shared, "samples": self.count, **(self.protocol or {"protocol": "unknown"})}
 
     def summary(self, guidance: bool = True) -> str:
-        """The circumstances in one line."""
-        protocol = self.protocol or {}
-        drawn = (
-            [protocol.get("sampler", "unknown sampler"), *[f"guidance {protocol['guidance']:g}"] * guidance]
-            if protocol
-            else []
-        )
-        samples = f"{self.count:,} samples" if self.count else "stored statistics"
-        return "; ".join(
-            [samples, *drawn, f"{self.extractor['name']} features against {self.reference['name']}"]
+        """Describe the main settings in one line, with or without the guidance scale."""
+        parts = [f"{self.count:,} samples" if self.count else "stored statistics"]
+        if self.protocol:
+            parts.append(self.protocol.get("sampler", "unknown sampler"))
+            if guidance:
+                parts.append(f"guidance {self.protocol['guidance']:g}")
+        return "; ".join([*parts, f"{self.extractor['name']} features against {self.reference['name']}"])
+
+
+def table(rows: Mapping[str, Scores], vary: Collection[str] = ()) -> str:
+    """Format scores as an aligned table, with a line for each row and a column for each score.
+
+    rows: the scores by the name of their line.
+    vary: the settings that the comparison is about, such as "guidance" or "sampler". Each gets a column.
+
+    Raises `UsageError` if the rows differ in any other setting than these and the seed, for example in their
+    reference, extractor or number of samples. A row of real data may have another number of samples.
+    """
+    require_comparable(rows, vary)
+    varied = differences(rows)
+    if len({scores.count for scores in rows.values()}) > 1:
+        varied["samples"] = {name: scores.count for name, scores in rows.items()}
+    labels = {name: {key: values.get(name, "") for key, values in varied.items()} for name in rows}
+    return text_table([Row({"": name, **labels[name]}, [scores.values]) for name, scores in rows.items()])
+
+
+def differences(rows: Mapping[str, Scores], vary: Collection[str] = ()) -> dict[str, dict[str, Any]]:
+    """Find the settings, other than those in `vary`, in which rows differ. Each has its value by row."""
+    return differing({name: scores.settings() for name, scores in rows.items()}, vary)
+
+
+def first_difference(found: Mapping[str, Mapping[str, Any]]) -> tuple[str, str] | None:
+    """Word the first of some `differences` for a message, as "ROW and ROW" and "SETTING: X against Y"."""
+    if not found:
+        return None
+    key, values = next(iter(found.items()))
+    first = next(iter(values))
+    second = next(row for row in values if values[row] != values[first])
+    return f"{first} and {second}", f"{key}: {values[first]} against {values[second]}"
+
+
+def require_comparable(rows: Mapping[str, Scores], vary: Collection[str] = ()) -> None:
+    """Raise `UsageError` if the rows differ in any setting but those in `vary`."""
+    if found := first_difference(differences(rows, vary)):
+        names, setting = found
+        raise UsageError(
+            f"The scores of {names} cannot share a table, because they differ in {setting}. "
+            "Score both in the same way."
         )
 
 
 def require_replaceable(path: Path) -> None:
-    """Scores take the place of scores only, never of a reference or a model that was named by mistake."""
+    """Refuse to write scores over anything but scores, such as a reference or a model named by mistake."""
     require(not path.is_dir(), f"--out must be a file, such as {path}/scores.json.")
     if not path.exists():
         return
@@ -118,67 +170,3 @@ def require_replaceable(path: Path) -> None:
         if path.is_file() and (size := path.stat().st_size) <= MAX_BYTES and (not size or Scores.load(path)):
             return
     raise UsageError(f"{path} exists, and holds something other than scores. Choose another --out.")
-
-
-def differences(rows: Mapping[str, Scores], vary: Collection[str] = ()) -> dict[str, dict[str, Any]]:
-    """For each circumstance that differs between rows, other than those in `vary`: its value in each row."""
-    found: dict[str, dict[str, Any]] = {}
-    for row, scores in rows.items():
-        for key, value in scores.circumstances().items():
-            found.setdefault(key, {})[row] = value
-    if DECODER_WEIGHTS in found and found[DECODER_WEIGHTS].keys() == found.get("decoder", {}).keys():
-        weights = found.pop(DECODER_WEIGHTS)
-        if len(set(weights.values())) == 1:  # one decoder, perhaps in several places
-            del found["decoder"]
-        else:
-            found["decoder"] = {row: f"{name} {weights[row]}" for row, name in found["decoder"].items()}
-    return {
-        key: values
-        for key, values in found.items()
-        if key not in vary and any(value != next(iter(values.values())) for value in values.values())
-    }
-
-
-def require_comparable(rows: Mapping[str, Scores], vary: Collection[str] = ()) -> None:
-    """`vary` names what the comparison is about, such as "guidance" or "sampler"."""
-    for key, values in differences(rows, vary).items():
-        (first, expected), *others = values.items()
-        second, found = next((row, value) for row, value in others if value != expected)
-        raise UsageError(
-            f"The scores of {first} and {second} cannot share a table, because they differ in {key}: "
-            f"{expected} against {found}. Score both in the same way."
-        )
-
-
-def table(rows: Mapping[str, Scores], vary: Collection[str] = ()) -> str:
-    """Aligned text with one line for each row. Whatever varies gets a column of its own."""
-    require_comparable(rows, vary)
-    varied = differences(rows)
-    if len({scores.count for scores in rows.values()}) > 1:
-        varied["samples"] = {row: scores.count for row, scores in rows.items()}
-    names = list(dict.fromkeys(name for scores in rows.values() for name in scores.values))
-    lines = [["", *varied, *names]]
-    for row, scores in rows.items():
-        numbers = [as_text(scores.values[name]) if name in scores.values else "" for name in names]
-        lines.append([row, *(str(values.get(row, "")) for values in varied.values()), *numbers])
-    return aligned(lines)
-
-
-def as_text(value: float) -> str:
-    return f"{value:.2f}" if abs(value) >= 1 else f"{value:#.3g}"
-
-
-def with_spread(values: Sequence[float]) -> str:
-    """The mean over seeds, and their standard deviation."""
-    if not all(map(math.isfinite, values)):
-        return "nan"
-    text = as_text(statistics.fmean(values))
-    decimals = len(text.partition(".")[2])
-    return f"{text} ± {statistics.stdev(values):.{decimals}f}" if len(values) > 1 else text
-
-
-def aligned(lines: list[list[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines
-    )

@@ -1,19 +1,17 @@
-"""A study's table, `results.csv` and figures."""
+"""Gathers the results of a study's runs into its table, `results.csv` and figures."""
 
 import csv
 import logging
-import statistics
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
 
-from cafm.evaluation import Scores
-from cafm.evaluation.reports import report_files, spreadsheet
-from cafm.evaluation.scores import aligned, differences, with_spread
+from cafm.evaluation import reports
+from cafm.evaluation.reports import Row
+from cafm.evaluation.scores import Scores, differences
 from cafm.studies.plan import Job
 from cafm.studies.settings import Study
 from cafm.training.experiment import Experiment
@@ -21,19 +19,22 @@ from cafm.training.folder import METRICS_FILE, RESULTS_FILE, SCORES_FILE, previe
 from cafm.training.logs import read_metrics
 from cafm.training.previews import preview_count, real_picture
 from cafm.utils.errors import UsageError, suggest
-from cafm.utils.files import read_text, remove_partial_files
+from cafm.utils.files import read_text
 from cafm.utils.pictures import is_image
 
 TABLE, CURVES, SAMPLES = "results.txt", "curves.png", "samples.png"
 REPORT_FILES = (RESULTS_FILE, TABLE, CURVES, SAMPLES)
 FINISHED = "finished"
 HELD_OUT = "real (held out)"
+COSTS = ("steps", "seconds")  # of a run's summary
 MAY_VARY = ("sampler", "guidance", "interval", "channels")  # shown as columns where runs differ in them
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Outcome:
+    """The results of one run. Runs that differ only in their seed have the same `group`."""
+
     run: str
     group: str
     status: str = FINISHED
@@ -44,21 +45,19 @@ class Outcome:
 
     @classmethod
     def read(cls, job: Job, study_folder: Path, failure: str | None) -> "Outcome":
+        """Read a run's folder. Without scores, its numbers are the last losses."""
         folder = study_folder / job.name
         metrics = read_metrics(folder / METRICS_FILE)
         if failure or not (summary := read_summary(folder)):
             return cls(job.name, job.group, failure or "unfinished", metrics=metrics)
         scores = Scores.load(folder / SCORES_FILE) if (folder / SCORES_FILE).exists() else None
         losses = {n: v for row in metrics for n, v in row.items() if n.endswith("/loss") and v is not None}
-        numbers = {
-            **(scores.values if scores else losses),
-            "steps": summary["steps"],
-            "seconds": summary["seconds"],
-        }
+        numbers = (scores.values if scores else losses) | {name: summary[name] for name in COSTS}
         preview = preview_path(folder, summary["steps"])
-        return cls(
-            job.name, job.group, FINISHED, numbers, scores, metrics, preview if preview.exists() else None
-        )
+        return cls(job.name, job.group, FINISHED, numbers, scores, metrics, preview)
+
+
+Groups = dict[str, list[Outcome]]  # for each line of a table, the runs that it averages
 
 
 def report(
@@ -69,34 +68,29 @@ def report(
     folder: Path,
     device: torch.device,
 ) -> None:
-    from cafm.studies import figures  # matplotlib is slow to import
-
-    rows = outcomes + ([Outcome(HELD_OUT, HELD_OUT, FINISHED, held_out.values, held_out)] if held_out else [])
-    groups = _comparable_groups(rows)
-    parts = _comparable_parts(groups)
-    text = "\n\n".join(filter(None, [*map(_table, parts), _why_apart(parts), study.note])).strip()
+    """Print the study's table and write its report. The real samples come from the `first` run's data."""
+    if held_out:
+        outcomes = [*outcomes, Outcome(HELD_OUT, HELD_OUT, FINISHED, held_out.values, held_out)]
+    groups = _group_seeds(outcomes)
+    text = f"{_tables(groups)}\n\n{study.note}".strip()
     print(f"\n{text}\n")
 
-    files = {RESULTS_FILE: _spreadsheet(rows), TABLE: f"{text}\n".encode(errors="backslashreplace")}
-    logged = {name for row in rows for numbers in row.metrics for name in numbers}
-    for name in {*study.curves} - logged - {*Study.curves}:
-        logger.warning(f"Study.curves: no run has logged {name}.{suggest(name, logged)}")
-    curves = {group: [m.metrics for m in members] for group, members in groups.items() if group != HELD_OUT}
-    files[CURVES] = figures.curves(curves, study.curves)
-    if panels := _previews(groups):
+    varied = differences(_scores(outcomes))
+    rows = [Row({"run": o.run}, [o.numbers], _settings(varied, [o]) | {"status": o.status}) for o in outcomes]
+    files = {
+        RESULTS_FILE: reports.spreadsheet(rows, COSTS),
+        TABLE: f"{text}\n".encode(errors="backslashreplace"),
+        CURVES: _plot_curves(groups, study),
+    }
+    if previews := _previews(groups):
         count = first.execution.previews or preview_count(first.data, device)
         real = {"real": real_picture(first.data, count)} if is_image(first.data.info.shape) else {}
-        files[SAMPLES] = figures.side_by_side(real | panels)
-
-    remove_partial_files(folder, recursive=False)
-    written = report_files(folder, "study", REPORT_FILES, begun=True)
-    written.require_replaceable(files, "this study")
-    for name, content in files.items():
-        written.write(name, content)
+        files[SAMPLES] = reports.plot_pictures(real | previews)
+    reports.write_report(reports.report_files(folder, "study", REPORT_FILES, begun=True), files, "this study")
 
 
 def finished_runs(folder: Path) -> list[Path]:
-    """In the study's order; none if `folder` is no study's."""
+    """List a study's finished runs in its own order. Any other folder has none."""
     if not (path := folder / RESULTS_FILE).is_file():
         return []
     try:
@@ -107,99 +101,85 @@ def finished_runs(folder: Path) -> list[Path]:
     return [run for row in rows if (run := runs.get(row.get("run", ""))) and read_summary(run)]
 
 
-def _previews(groups: dict[str, list[Outcome]]) -> dict[str, Image.Image]:
-    """For each group, the first of its runs' last previews that can be read."""
-    pictures: dict[str, Image.Image] = {}
-    for group, members in groups.items():
-        for path in (member.preview for member in members if member.preview and group not in pictures):
-            try:
-                pictures[group] = Image.open(path).convert("RGB")
-            except (OSError, SyntaxError):
-                logger.warning(f"{path} is damaged, so {SAMPLES} leaves it out.")
-    return pictures
-
-
-def _grouped(rows: list[Outcome]) -> dict[str, list[Outcome]]:
-    groups: dict[str, list[Outcome]] = defaultdict(list)
-    for row in rows:
-        groups[row.group].append(row)
-    return groups
-
-
-def _columns(rows: list[Outcome]) -> tuple[list[str], dict[str, dict[str, Any]]]:
-    """The numbers' names, and the circumstances of scoring in which the rows differ."""
-    names = dict.fromkeys(name for row in rows for name in row.numbers)
-    return sorted(names, key=lambda name: name in ("steps", "seconds")), differences(_scores(rows))
-
-
-def _scores(rows: list[Outcome]) -> dict[str, Scores]:
-    return {row.run: row.scores for row in rows if row.scores}
-
-
-def _comparable_groups(rows: list[Outcome]) -> dict[str, list[Outcome]]:
+def _group_seeds(outcomes: list[Outcome]) -> Groups:
     """The seeds that may be averaged. A group that was not scored alike is split, and names its seeds."""
-    groups: dict[str, list[Outcome]] = {}
-    for group, members in _grouped(rows).items():
-        subgroups = _gathered([[member] for member in members], vary=())
-        for seeds in subgroups:
-            numbers = ",".join(member.run.rpartition("-seed=")[2] for member in seeds)
-            name = group if len(subgroups) == 1 else f"{group}-seed={numbers}"
-            groups[name] = [replace(member, group=name) for member in seeds]
+    groups: Groups = {}
+    for group in dict.fromkeys(outcome.group for outcome in outcomes):
+        parts = _partition({o.run: [o] for o in outcomes if o.group == group}, vary=())
+        for part in parts:
+            seeds = ",".join(run.rpartition("-seed=")[2] for run in part)
+            groups[group if len(parts) == 1 else f"{group}-seed={seeds}"] = list(chain(*part.values()))
     return groups
 
 
-def _comparable_parts(groups: dict[str, list[Outcome]]) -> list[list[Outcome]]:
-    """Runs scored against different references, say, get separate tables."""
-    return _gathered(list(groups.values()), MAY_VARY)
-
-
-def _gathered(sets: list[list[Outcome]], vary: tuple[str, ...]) -> list[list[Outcome]]:
-    """Join those sets whose scores differ in no circumstance but `vary`."""
-    parts: list[list[Outcome]] = []
-    for members in sets:
-        fitting = next((part for part in parts if not differences(_scores(part + members), vary)), None)
-        if fitting is None:
-            parts.append(list(members))
+def _partition(groups: Groups, vary: tuple[str, ...]) -> list[Groups]:
+    """Divide the groups into parts, within which the scores' settings differ in nothing but `vary`."""
+    parts: list[Groups] = []
+    for name, members in groups.items():
+        for part in parts:
+            if not differences(_scores(*part.values(), members), vary):
+                part[name] = members
+                break
         else:
-            fitting += members
+            parts.append({name: members})
     return parts
 
 
-def _why_apart(parts: list[list[Outcome]]) -> str:
-    if len(parts) == 1:
-        return ""
-    causes = differences(_scores([row for part in parts for row in part]), MAY_VARY)
-    return f"These tables cannot be compared: their scores differ in {', '.join(causes)}."
+def _tables(groups: Groups) -> str:
+    """One table, or several if the runs were scored against different references, for example."""
+    tables = [_table(part) for part in _partition(groups, MAY_VARY)]
+    if len(tables) > 1:
+        causes = ", ".join(differences(_scores(*groups.values()), MAY_VARY))
+        tables.append(f"These tables cannot be compared: their scores differ in {causes}.")
+    return "\n\n".join(tables)
 
 
-def _spreadsheet(rows: list[Outcome]) -> bytes:
-    names, varied = _columns(rows)
-    lines: list[list[Any]] = [["run", *names, *varied, "status"]]
-    for row in rows:
-        settings = (values.get(row.run, "") for values in varied.values())
-        lines.append([row.run, *(row.numbers.get(name, "") for name in names), *settings, row.status])
-    return spreadsheet(lines)
+def _table(groups: Groups) -> str:
+    scores = _scores(*groups.values())
+    varied = differences(scores)
+    rows = [
+        Row({"run": name}, [o.numbers for o in seeds], _settings(varied, seeds) | {"": _failures(seeds)})
+        for name, seeds in groups.items()
+    ]
+    text = reports.text_table(rows, COSTS)
+    return f"{text}\n({next(iter(scores.values())).summary()})" if scores and not varied else text
 
 
-def _table(rows: list[Outcome]) -> str:
-    names, varied = _columns(rows)
-    lines = [["run", *names, *varied, ""]]
-    for group, members in _grouped(rows).items():
-        settings = (next((str(by[m.run]) for m in members if m.run in by), "") for by in varied.values())
-        lines.append([group, *(_cell(name, members) for name in names), *settings, _remark(members)])
-    circumstances = [] if varied else [f"({scores.summary()})" for scores in _scores(rows).values()][:1]
-    return "\n".join([aligned(lines), *circumstances])
+def _scores(*groups: list[Outcome]) -> dict[str, Scores]:
+    return {outcome.run: outcome.scores for outcome in chain(*groups) if outcome.scores}
 
 
-def _cell(name: str, members: list[Outcome]) -> str:
-    values = [member.numbers[name] for member in members if name in member.numbers]
-    if not values:
-        return ""
-    return f"{statistics.fmean(values):,.0f}" if name in ("steps", "seconds") else with_spread(values)
+def _settings(varied: dict[str, dict], seeds: list[Outcome]) -> dict[str, object]:
+    """The value that these runs have for each setting in `varied`."""
+    return {key: next((by[o.run] for o in seeds if o.run in by), "") for key, by in varied.items()}
 
 
-def _remark(members: list[Outcome]) -> str:
-    failed = [member.status for member in members if member.status != FINISHED]
+def _failures(seeds: list[Outcome]) -> str:
+    failed = [outcome.status for outcome in seeds if outcome.status != FINISHED]
     if not failed:
         return ""
-    return failed[0] if len(members) == 1 else f"{len(failed)} of {len(members)} {failed[0]}"
+    return failed[0] if len(seeds) == 1 else f"{len(failed)} of {len(seeds)} {failed[0]}"
+
+
+def _plot_curves(groups: Groups, study: Study) -> bytes:
+    """A line for each run, in a panel for each of `Study.curves` and for each periodic score."""
+    runs = [(name, outcome.metrics) for name, seeds in groups.items() for outcome in seeds]
+    logged = reports.keys_of(row for _, metrics in runs for row in metrics)
+    for name in {*study.curves} - {*logged} - {*Study.curves}:
+        logger.warning(f"Study.curves: no run has logged {name}.{suggest(name, logged)}")
+    names = [n for n in study.curves if n in logged] + [n for n in logged if n.startswith("evaluation/")]
+    curves = [(name, [(row["step"], [row]) for row in metrics]) for name, metrics in runs]
+    return reports.plot_curves(curves, {name: name for name in names}, "step")
+
+
+def _previews(groups: Groups) -> dict[str, Image.Image]:
+    """For each group, the last preview of the first run that has a readable one."""
+    pictures: dict[str, Image.Image] = {}
+    for group, seeds in groups.items():
+        for path in (o.preview for o in seeds if o.preview and o.preview.exists()):
+            try:
+                pictures[group] = Image.open(path).convert("RGB")
+                break
+            except (OSError, SyntaxError):
+                logger.warning(f"{path} is damaged, so {SAMPLES} leaves it out.")
+    return pictures

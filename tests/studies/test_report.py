@@ -8,9 +8,7 @@ from PIL import Image
 import cafm
 from cafm import UsageError
 from cafm.config.config import Config
-from cafm.evaluation import Scores
-from cafm.evaluation.reports import as_png
-from cafm.studies import figures
+from cafm.evaluation import Scores, reports
 from cafm.studies.plan import Plan
 from cafm.studies.report import Outcome, report
 from cafm.utils.files import write_text
@@ -72,9 +70,9 @@ def test_signatures_stay_out_of_names_and_leave_those_of_older_folders(study, tm
 
 
 def test_names_stay_text_in_figures(monkeypatch):
-    name, drawn = r"_$\nonsense$", []
-    monkeypatch.setattr(figures, "as_png", lambda figure, dpi: drawn.append(figure) or as_png(figure, dpi))
-    figures.curves({name: [[{"step": 1, name: 2.0}]]}, [name])
-    figures.side_by_side({name: Image.new("RGB", (8, 8))})
+    name, drawn, as_png = r"_$\nonsense$", [], reports._as_png
+    monkeypatch.setattr(reports, "_as_png", lambda figure, dpi: drawn.append(figure) or as_png(figure, dpi))
+    reports.plot_curves([(name, [(1, [{name: 2.0}])])], {name: name}, "step")
+    reports.plot_pictures({name: Image.new("RGB", (8, 8))})
     assert [figure.axes[0].get_title() for figure in drawn] == [name, name]
     assert [text.get_text() for text in drawn[0].legends[0].get_texts()] == [name]

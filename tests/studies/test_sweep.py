@@ -6,8 +6,7 @@ import torch
 
 import cafm
 from cafm.cli import main
-from cafm.evaluation import Scores
-from cafm.evaluation.reports import as_png
+from cafm.evaluation import Scores, reports
 from cafm.studies.sweep import _require_one_protocol, report
 from tests.cli.test_sample_and_evaluate import PARITY
 from tests.gaussians import gaussian_model
@@ -61,13 +60,11 @@ def test_a_sweep_mends_its_scores_follows_its_reference_and_spares_an_edited_tab
 
 
 def test_names_stay_text_in_the_table_and_the_plot(tmp_path, monkeypatch):
-    names, figures = ["_first", r"$\nonsense$", "=1+1"], []
-    monkeypatch.setattr(
-        "cafm.studies.sweep.as_png", lambda figure, dpi: figures.append(figure) or as_png(figure, dpi)
-    )
+    names, figures, as_png = ["_first", r"$\nonsense$", "=1+1"], [], reports._as_png
+    monkeypatch.setattr(reports, "_as_png", lambda figure, dpi: figures.append(figure) or as_png(figure, dpi))
     scores = Scores.load(FIXTURES / "scores-v1.json")
     scores = replace(scores, reference=scores.reference | {"name": names[1]})
     report({(name, 1): scores for name in names}, tmp_path)
-    assert [text.get_text() for text in figures[0].axes[0].get_legend().get_texts()] == names
+    assert [text.get_text() for text in figures[0].legends[0].get_texts()] == names
     rows = (tmp_path / "guidance.csv").read_text().splitlines()
     assert [row.split(",")[0] for row in rows[1:]] == [*names[:2], "'=1+1"]

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from cafm.evaluation.scores import aligned, as_text, require_replaceable
+    from cafm.evaluation.scores import require_replaceable
     from cafm.evaluation.stored import is_run
     from cafm.models.files import runs_in
     from cafm.models.pipelines import INDEX
@@ -73,8 +73,7 @@ def run(options: argparse.Namespace) -> None:
             scores = evaluation.score_data(options.what, device, options.size, real=False)
         if not world.first:
             return
-        lines = aligned([[name, as_text(value)] for name, value in scores.values.items()])
-        print(json.dumps(scores.to_json(), indent=2) if options.json else f"{lines}\n{scores.summary()}")
+        print(json.dumps(scores.to_json(), indent=2) if options.json else scores.to_text())
         if out:
             remove_partial_files(out.parent, recursive=False)
             scores.save(out)

@@ -18,21 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from cafm.evaluation.benchmarks import rows_in
+    from cafm.evaluation.benchmarks import read_results
+    from cafm.evaluation.reports import markdown_table
 
-    rows = [row for path in options.results for row in rows_in(path.expanduser())]
-    for benchmark in dict.fromkeys(row.benchmark for row in rows):
-        cells = [row.cells for row in rows if row.benchmark == benchmark]
-        lines = [list(cells[0]), *([_plain(text) for text in row.values()] for row in cells)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        print(
-            f"{benchmark}\n",
-            *(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines),
-            "",
-            sep="\n",
-        )
-
-
-def _plain(text: str) -> str:
-    return "".join(f"\\{character}" if character in "\\|<*[`" else character for character in text)
+    for benchmark, rows in read_results(path.expanduser() for path in options.results).items():
+        print(f"{benchmark}\n\n{markdown_table(rows)}\n")
