@@ -11,13 +11,16 @@ from pkgutil import iter_modules
 
 from cafm import __version__
 from cafm.cli import commands
+from cafm.cli.options import import_modules
 from cafm.utils.errors import UsageError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 after a user's mistake, 128 + N after signal N."""
     options = build_parser().parse_args(arguments)
     _show_messages()
     try:
+        import_modules(getattr(options, "modules", ()))
         return options.run(options) or 0
     except UsageError as error:
         print(f"error: {error.message}", file=sys.stderr)
@@ -31,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Build the parser, with a subcommand for each module of `cafm.cli.commands`."""
     parser = argparse.ArgumentParser(prog="cafm", description="Continuous Adversarial Flow Models.")
     parser.add_argument("--version", action="version", version=f"cafm {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -46,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _show_messages() -> None:
+    """Print cafm's log. Under torchrun, the ranks after the first print only errors."""
     logger = logging.getLogger("cafm")
     logger.handlers = [logging.StreamHandler()]
     logger.propagate = False

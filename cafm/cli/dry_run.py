@@ -16,7 +16,8 @@ from cafm.utils.precision import CPU
 
 
 def dry_run(config: Config, ranks: int) -> Iterator[str]:
-    missing: dict[str, None] = {}
+    """Build a run or a study as for `ranks` devices, and yield what was found, a paragraph at a time."""
+    missing: dict[str, None] = {}  # an ordered set of the settings that still need a value
     if is_study(config):
         plan, shown = Plan(config), set()
         for job, experiment in plan.rehearse():
@@ -24,21 +25,20 @@ def dry_run(config: Config, ranks: int) -> Iterator[str]:
             if job.group not in shown:  # its other seeds cost the same
                 shown.add(job.group)
                 start = f" (from {job.parent.group})" if job.parent else ""
-                yield f"{job.group}{start}: {_rehearse(experiment, ranks, 'DATA' not in missing)}"
+                yield f"{job.group}{start}: {_check_run(experiment, ranks, 'DATA' not in missing)}"
         yield f"{len(plan.jobs)} runs in all."
     else:
         missing = dict.fromkeys(str(binding.key) for binding in config.missing)
-        yield _rehearse(assemble(config), ranks, "DATA" not in missing)
+        yield _check_run(assemble(config), ranks, "DATA" not in missing)
     yield f"Still to be set: {', '.join(missing)}." if missing else "Ready to train."
 
 
-def _rehearse(experiment: Experiment, ranks: int, has_data: bool) -> str:
+def _check_run(experiment: Experiment, ranks: int, has_data: bool) -> str:
     lines = [outline(experiment, ranks)]
     if has_data:
         info = experiment.data.info
-        with closing(
-            experiment.data.source.batches(Cursor(experiment.run.seed, experiment.micro_batch(ranks)))
-        ) as batches:
+        cursor = Cursor(experiment.run.seed, experiment.micro_batch(ranks))
+        with closing(experiment.data.source.batches(cursor)) as batches:
             fields = next(batches)
         count = counted(info.count, "sample") if info.count else "size unknown"
         lines.append(
@@ -47,8 +47,8 @@ def _rehearse(experiment: Experiment, ranks: int, has_data: bool) -> str:
         shape = tuple(experiment.data.round_trip(fields[:1]).shape[1:])
         if evaluation := experiment.evaluation:
             lines.append(f"reference: {evaluation.check(shape, CPU)}")
-    if has_data and experiment.execution.preview_every:
-        load_decoder(experiment.run.sampling.decoding(experiment.data.codec), experiment.data.shape, CPU)
+        if experiment.execution.preview_every:
+            load_decoder(experiment.run.sampling.decoding(experiment.data.codec), experiment.data.shape, CPU)
     starting_values(experiment)
     storage = estimate_storage(experiment, ranks)
     lines += [

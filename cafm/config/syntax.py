@@ -1,9 +1,10 @@
-"""Reads gin text into bindings that remember where they were written."""
+"""Reads gin text, from files and from the command line, into bindings that remember where they were written."""
 
 import io
 import re
 import tokenize
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -19,20 +20,32 @@ PATH_MACROS = ("DATA", "INIT", "REFERENCE")  # text on the command line, even fo
 # A quoted path like 'C:\new' or '.\train', in which one backslash and the next character make an escape.
 WINDOWS_PATH = re.compile(r"""['"](?:[A-Za-z]:|\.\.?)(?=\\)(?:[^\\]|\\.)*?\\[abfnrtv0-7]""")
 
+# What starts a value that must be gin, and is never taken for unquoted text.
+GIN_STARTS = tuple("@%[('\"")
+# Quoted text, or the `key=` of an argument outside it.
+TEXT_OR_KEYWORD = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\b(\w+)\s*=""")
+
+
+class GinSyntaxError(UsageError):
+    """Text that gin cannot parse."""
+
 
 class Key(NamedTuple):
-    """`scope/name.parameter`; a macro has no parameter."""
+    """The left side of a binding, `scope/name.parameter`. A macro has no parameter."""
 
     scope: str
     name: str
     parameter: str = ""
 
     def __str__(self) -> str:
-        return f"{self.scope}/" * bool(self.scope) + self.name + f".{self.parameter}" * bool(self.parameter)
+        name = f"{self.name}.{self.parameter}" if self.parameter else self.name
+        return f"{self.scope}/{name}" if self.scope else name
 
 
 @dataclass(frozen=True)
 class Macro:
+    """A `%NAME` in a value."""
+
     name: str
 
     def __repr__(self) -> str:
@@ -41,12 +54,14 @@ class Macro:
 
 @dataclass(frozen=True)
 class Reference:
+    """An `@scope/Name` in a value. It is `called` if parentheses follow."""
+
     scope: str
     name: str
     called: bool
 
     def __repr__(self) -> str:
-        return f"@{Key(self.scope, self.name)}{'()' * self.called}"
+        return f"@{Key(self.scope, self.name)}{'()' if self.called else ''}"
 
 
 REQUIRED = Macro("gin.REQUIRED")
@@ -54,6 +69,8 @@ REQUIRED = Macro("gin.REQUIRED")
 
 @dataclass(frozen=True)
 class Binding:
+    """One `key = value`, and where it was written."""
+
     key: Key
     value: Any
     origin: str  # for messages: "file:line" or "--set …"
@@ -63,22 +80,27 @@ class Binding:
 
     @property
     def from_command_line(self) -> bool:
+        """Whether `--set` gave it."""
         return self.origin.startswith("--set")
 
 
 @dataclass(frozen=True)
 class Import:
+    """An `import` line. `folder` is that of its gin file."""
+
     module: str
     origin: str
     folder: Path
 
 
 def find_file(name: str | Path, naming: Path | None = None, origin: str = "--gin") -> Path:
-    """A gin file beside the one `naming` it, or else in the working directory, or else a shipped one."""
+    """Find a gin file beside the file `naming` it, or else in the working directory, or else among the shipped."""
     path, folder = Path(name).expanduser(), naming.parent if naming else Path()
     shipped = Path(*path.parts[1:]) if path.parts[:1] == ("gin",) else path
-    extends_its_namesake = naming and path.resolve() == naming.resolve()
-    for candidate in (folder / path, *[path] * (not extends_its_namesake), SHIPPED / shipped):
+    candidates = [folder / path, path, SHIPPED / shipped]
+    if naming and path.resolve() == naming.resolve():  # a user's gin/x.gin may include the shipped gin/x.gin
+        del candidates[1]
+    for candidate in candidates:
         if candidate.is_file():
             return candidate
     known = [f"gin/{file.relative_to(SHIPPED).as_posix()}" for file in SHIPPED.rglob("*.gin")]
@@ -88,7 +110,7 @@ def find_file(name: str | Path, naming: Path | None = None, origin: str = "--gin
 
 
 def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Binding | Import]:
-    """The statements of a file, with those of its includes in place."""
+    """Read the statements of a file, with those of its includes in their place."""
     require(path.resolve() not in including, f"{path} includes itself, directly or through other files.")
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -111,11 +133,13 @@ def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Binding 
 
 
 def read_bindings(text: str, origin: str) -> list[Binding]:
+    """Read the bindings in a text. Any other statements are skipped."""
     statements = _statements(text, origin)
     return [Binding(_key(s), s.value, origin) for s in statements if hasattr(s, "value")]
 
 
 def read_key(name: str, origin: str) -> Key:
+    """Read the left side of a binding."""
     try:
         (binding,) = read_bindings(f"{name} = 0", origin)
     except (UsageError, ValueError):
@@ -123,26 +147,39 @@ def read_key(name: str, origin: str) -> Key:
     return binding.key
 
 
-def read_override(text: str) -> Binding:
-    """`NAME=VALUE` from the command line, where text such as a path needs no quotes."""
+def read_override(text: str, option: str = "--set") -> Binding:
+    """Read `NAME=VALUE` from the command line, where text such as a path needs no quotes."""
     name, equals, value = (part.strip() for part in text.partition("="))
-    origin = f"--set {shown(name + equals + value)}"
+    origin = f"{option} {shown(name + equals + value)}"
     require(equals and value, f"{origin}: write it as NAME=VALUE.")
     key = read_key(name, origin)
-    structured = value[0] in "@%[('\""
-    if str(key).rpartition("/")[2] in PATH_MACROS and not structured and value != "None":
-        return Binding(key, value, origin)
-    try:
-        (binding,) = read_bindings(f"{key} = {value}", origin)
-    except (UsageError, ValueError):
-        if structured:
-            raise
-        return Binding(key, value, origin)
-    return binding if structured or "#" not in value else Binding(key, value, origin)
+    is_path = str(key).rpartition("/")[2] in PATH_MACROS and not value.startswith(GIN_STARTS)
+    return Binding(
+        key, value if is_path and value != "None" else _read_value(str(key), value, origin), origin
+    )
+
+
+def read_component(text: str) -> tuple[str, dict[str, Any]]:
+    """Read a component's name and arguments from the command line, with values as `--set` takes them.
+
+    It is written as `Name`, `Name=VALUE` or `Name(key=VALUE, ...)`, with or without gin's `@`.
+    The argument of `Name=VALUE` is returned under the key "".
+    """
+    name = re.split("[=(]", text)[0]
+    rest, arguments = text.removeprefix(name).strip() or "()", None
+    with suppress(GinSyntaxError):
+        if rest.startswith("=") and rest != "=":
+            arguments = {"": _read_value("VALUE", rest[1:].strip(), shown(text))}
+        elif rest.startswith("(") and rest.endswith(")"):  # gin has no keywords, so they become a dictionary
+            items = TEXT_OR_KEYWORD.sub(lambda found: f"'{found[1]}':" if found[1] else found[0], rest[1:-1])
+            arguments = read_bindings(f"VALUE = {{{items}}}", shown(text))[0].value
+    if arguments is None or links(arguments):
+        raise UsageError(f"{text} cannot be read. Write it like Name(number=1, text='in quotes').")
+    return name.removeprefix("@"), {str(key): value for key, value in arguments.items()}
 
 
 def transform(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`value` with `change` applied to everything inside its lists, tuples and dictionaries."""
+    """Apply `change` to `value`, or to everything inside its lists, tuples and dictionaries."""
     if isinstance(value, list | tuple):
         return type(value)(transform(item, change) for item in value)
     if isinstance(value, dict):
@@ -151,28 +188,42 @@ def transform(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def as_lists(value: Any) -> Any:
-    """Stored arguments have been through JSON, which knows no tuples."""
+    """Turn tuples into lists, for comparison with arguments that were stored as JSON."""
     return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def unsigned(value: Any) -> Any:
-    """Without the signatures of URLs, which are secret and expire."""
+    """Remove the passwords and access tokens of the URLs in a value. They are secret, and they expire."""
     return transform(value, lambda leaf: shown(leaf) if isinstance(leaf, str) else leaf)
 
 
 def links(value: Any) -> list[Macro | Reference]:
+    """List the macros and references in a value."""
     leaves: list[Any] = []
     transform(value, leaves.append)
     return [leaf for leaf in leaves if isinstance(leaf, Macro | Reference)]
 
 
 class _Placeholders(config_parser.ParserDelegate):
+    """Keeps macros and references as they are written, where gin would look them up."""
+
     def configurable_reference(self, scoped_name: str, evaluate: bool) -> Reference:
         scope, _, name = scoped_name.rpartition("/")
         return Reference(scope, name.rpartition(".")[2], evaluate)
 
     def macro(self, name: str) -> Macro:
         return Macro(name)
+
+
+def _read_value(name: str, text: str, origin: str) -> Any:
+    """A value from the command line: what gin makes of it, or else the text itself."""
+    if text.startswith(GIN_STARTS):
+        (binding,) = read_bindings(f"{name} = {text}", origin)
+        return binding.value
+    with suppress(UsageError, ValueError):
+        (binding,) = read_bindings(f"{name} = {text}", origin)
+        return text if "#" in text else binding.value  # gin would drop the rest as a comment
+    return text
 
 
 def _key(statement: config_parser.BindingStatement) -> Key:
@@ -184,26 +235,26 @@ def _statements(text: str, source: str) -> list[Any]:
         statements = list(config_parser.ConfigParser(text + "\n", _Placeholders()))
     except SyntaxError as error:
         quoted = shown((error.text or "").strip())
-        raise UsageError(
+        raise GinSyntaxError(
             f"{source}:{error.lineno}: cannot read `{quoted}`. A line is NAME = VALUE, "
             "where a value is a number, 'text' in quotes, True, False, None, a list, %MACRO or @Component()."
         ) from None
     except tokenize.TokenError:
-        raise UsageError(f"{source}: a bracket or a quote is never closed.") from None
+        raise GinSyntaxError(f"{source}: a bracket or a quote is never closed.") from None
     except (TypeError, RecursionError):
-        raise UsageError(
+        raise GinSyntaxError(
             f"{source}: a dictionary has a list as a key, or a value is nested too deeply."
         ) from None
-    if slips := [*_slips_in_values(text), *_slips_in_names(statements)]:
-        line, slip = min(slips)
-        raise UsageError(f"{source}:{line}: {slip}")
+    if mistakes := [*_mistakes_in_values(text), *_mistakes_in_names(statements)]:
+        line, mistake = min(mistakes)
+        raise UsageError(f"{source}:{line}: {mistake}")
     return statements
 
 
-def _slips_in_values(text: str) -> Iterator[tuple[int, str]]:
-    """Lines that gin reads without complaint, but not as their writer meant them."""
+def _mistakes_in_values(text: str) -> Iterator[tuple[int, str]]:
+    """The number of each line that gin reads otherwise than its writer meant it, with a message."""
     tokens = tokenize.generate_tokens(io.StringIO(text + "\n").readline)
-    brackets: list[str] = []
+    brackets: list[str] = []  # those that are open
     for first, second in pairwise(t for t in tokens if t.type not in (tokenize.COMMENT, tokenize.NL)):
         line = second.start[0]
         if first.string in ("(", "[", "{"):
@@ -219,8 +270,8 @@ def _slips_in_values(text: str) -> Iterator[tuple[int, str]]:
             yield line, r"a backslash in quotes starts an escape such as \n. Write the path with / instead."
 
 
-def _slips_in_names(statements: list[Any]) -> Iterator[tuple[int, str]]:
-    """In `generator.Optimizer.rate`, the first part is no scope, so the value would reach every Optimizer."""
+def _mistakes_in_names(statements: list[Any]) -> Iterator[tuple[int, str]]:
+    """The same for keys like `generator.Optimizer.rate`, where gin ignores what was meant as a scope."""
     modules = {"cafm"}
     for statement in statements:
         if isinstance(statement, config_parser.ImportStatement):

@@ -6,6 +6,7 @@ import math
 import re
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
@@ -13,12 +14,14 @@ from typing import Any
 
 from PIL import Image
 
+from cafm.utils.errors import UsageError
 from cafm.utils.files import remove_partial_files
 from cafm.utils.owned_files import WrittenFiles
 
 Numbers = Mapping[str, float]  # of one run, by name
 Curve = tuple[str, Sequence[tuple[float, Sequence[Numbers]]]]  # a name, and at each x the numbers of its runs
 
+MAX_BYTES = 1 << 24  # of a JSON file of results
 PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # matplotlib reads $…$ as a formula
 
 
@@ -145,6 +148,20 @@ def write_report(written: WrittenFiles, files: Mapping[str, bytes], origin: str)
     written.require_replaceable(files, origin)
     for name, content in files.items():
         written.write(name, content)
+
+
+def require_replaceable(path: Path, is_ours: Callable[[Path], object], what: str) -> None:
+    """Refuse an `--out` that names, by mistake, any other file than an empty one or an earlier result.
+
+    `is_ours` reads the file, and may raise for a foreign one. `what` names the result in the message.
+    """
+    if not path.exists():
+        return
+    with suppress(UsageError, ValueError, AttributeError, RecursionError):
+        size = path.stat().st_size
+        if path.is_file() and size <= MAX_BYTES and (size == 0 or is_ours(path)):
+            return
+    raise UsageError(f"{path} exists, and holds something other than {what}. Choose another --out.")
 
 
 def _cells(

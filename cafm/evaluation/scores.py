@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from cafm.utils.errors import UsageError, require, suggest
 from cafm.utils.files import write_text
 
 VERSION = 1
-MAX_BYTES = 1 << 20  # of a file of scores
 
 
 class DamagedScores(UsageError):
@@ -159,14 +157,3 @@ def require_comparable(rows: Mapping[str, Scores], vary: Collection[str] = ()) -
             f"The scores of {names} cannot share a table, because they differ in {setting}. "
             "Score both in the same way."
         )
-
-
-def require_replaceable(path: Path) -> None:
-    """Refuse to write scores over anything but scores, such as a reference or a model named by mistake."""
-    require(not path.is_dir(), f"--out must be a file, such as {path}/scores.json.")
-    if not path.exists():
-        return
-    with suppress(UsageError):
-        if path.is_file() and (size := path.stat().st_size) <= MAX_BYTES and (not size or Scores.load(path)):
-            return
-    raise UsageError(f"{path} exists, and holds something other than scores. Choose another --out.")

@@ -27,6 +27,8 @@ from cafm.data.workers import default_workers
 from cafm.evaluation.samples import Part, Samples, Sourced, Streamed
 from cafm.evaluation.sampling.record import ARCHIVE, IMAGES, SamplingRecord
 from cafm.evaluation.sampling.record import NAME as RECORD
+from cafm.models import pipelines, torch_files
+from cafm.models.files import MODEL_FILE, runs_in
 from cafm.parallel.share import Share
 from cafm.utils.errors import UsageError, require
 from cafm.utils.pictures import is_image
@@ -61,7 +63,7 @@ def open_samples(what: SampleLocation, size: int | None, channels: int | None, e
         require(not shown(what).lower().endswith(".npz"), f"Download {shown(what)}, and name the file.")
     elif isinstance(what, str):
         path = Path(what).expanduser()
-        require(not is_run(path), f"{path} is the folder of a run or a study, where samples are needed.")
+        require(not _is_run(path), f"{path} is the folder of a run or a study, where samples are needed.")
         if path.suffix.lower() == ".npz":
             return Archive(path)
         if os.path.isdir(path) and not holds_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
@@ -85,9 +87,15 @@ def _shards(source: Any) -> Samples:
     return Streamed(source)
 
 
-def is_run(path: Path) -> bool:
-    """Such a folder holds previews, which must never be taken for samples."""
-    return any(os.path.exists(path / name) for name in ("model.safetensors", "config.gin"))  # noqa: PTH110
+def is_model(path: Path) -> bool:
+    """Tell whether a path names weights, and not samples: a checkpoint, a pipeline, a run or a study."""
+    is_checkpoint = path.suffix.lower() in torch_files.SUFFIXES
+    return is_checkpoint or _is_run(path) or (path / pipelines.INDEX).is_file() or bool(runs_in(path))
+
+
+def _is_run(path: Path) -> bool:
+    """A run's folder holds previews, even before it has a model. They must never be taken for samples."""
+    return any(os.path.exists(path / name) for name in (MODEL_FILE, "config.gin"))  # noqa: PTH110
 
 
 def _sampled(folder: Path, record: SamplingRecord, size: int | None, channels: int | None) -> Samples:
@@ -113,7 +121,7 @@ def _require_nothing_drawn(root: Path, subfolders: set[str]) -> None:
     places = {place for below in map(Path, subfolders) for place in (below, *below.parents)}
     for name in sorted(places - {Path()}):
         require(
-            not (is_run(root / name) or (root / name / RECORD).is_file()),
+            not (_is_run(root / name) or (root / name / RECORD).is_file()),
             f"{root} contains {name}, which holds a model's samples. Move that out, or name a subfolder.",
         )
 

@@ -4,7 +4,6 @@ import gc
 import json
 import logging
 import time
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,14 @@ from typing import Any
 import torch
 
 from cafm.cli.bench.measure import machine
+from cafm.evaluation.reports import require_replaceable
 from cafm.parallel.world import default_device
-from cafm.utils.errors import UsageError, require
+from cafm.utils.errors import require
 from cafm.utils.files import remove_partial_files, write_text
 
 Item = tuple[str, dict[str, Any]]
 GPU_SECONDS = 480  # after which nothing new is begun; what is under way has two minutes left of ten
 OUT_OF_TIME = "out of time; a second run finds the compiled code in its cache"
-MAX_BYTES = 1 << 24  # of a file of results
 logger = logging.getLogger(__name__)
 
 
@@ -63,7 +62,7 @@ def plan(device: torch.device) -> list[Item]:
 
 def run(out: Path) -> dict[str, Any]:
     out = out.expanduser()
-    _require_replaceable(out)
+    require_replaceable(out, _holds_results, "this suite's results")
     remove_partial_files(out.parent, recursive=False)
     device, start = default_device(), time.perf_counter()
     results: list[dict[str, Any]] = []
@@ -82,16 +81,8 @@ def run(out: Path) -> dict[str, Any]:
     return suite
 
 
-def _require_replaceable(out: Path) -> None:
-    if not out.exists():
-        return
-    with suppress(ValueError, AttributeError, RecursionError):
-        small = out.is_file() and out.stat().st_size < MAX_BYTES
-        if small and json.loads(out.read_bytes()).keys() >= {"format", "file", "results"}:
-            return
-    raise UsageError(
-        f"{out} exists, and holds something other than this suite's results. Choose another --out."
-    )
+def _holds_results(path: Path) -> bool:
+    return json.loads(path.read_bytes()).keys() >= {"format", "file", "results"}
 
 
 def _attempt(name: str, arguments: dict[str, Any]) -> dict[str, Any]:

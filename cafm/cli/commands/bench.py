@@ -8,13 +8,15 @@ import json
 from importlib import import_module
 from pathlib import Path
 
-from cafm.cli.options.model import positive
+from cafm.cli.options import positive
 from cafm.utils.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Each benchmark is a module of cafm.cli.bench with `run(**its options)` and `describe(result)`."""
-    parser.add_argument("--out", type=Path, default=Path("bench.json"), help="for the whole suite's results")
+    """Add a subcommand for each benchmark."""
+    parser.add_argument(
+        "--out", type=Path, default=Path("bench.json"), help="the file for the suite's results"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     benchmarks = parser.add_subparsers(title="benchmarks", dest="benchmark")
 
@@ -38,12 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "step", "a cycle of 16 D steps and one G step, against the paper's algorithm", "SiT-B/2"
     )
     step.add_argument(
-        "--precision", choices=["float32", "tf32", "bf16"], help="ours; the baseline keeps TF32"
+        "--precision",
+        choices=["float32", "tf32", "bf16"],
+        help="of cafm's own steps; the baseline stays at TF32",
     )
     step.add_argument("--rounds", type=positive, default=3, help="timed steps of each kind")
-    step.add_argument(
-        "--alone", action="store_true", help="without the baseline, for batches too large for it"
-    )
+    step.add_argument("--alone", action="store_true", help="skip the baseline, for batches too large for it")
 
     add_on_model("accuracy", "the gradients of each fast path, against float64", "SiT-B/2")
 
@@ -51,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     loop.add_argument("--steps", type=positive, default=10)
 
     data = add("data", "reading shards against a stock WebDataset pipeline; starting, resuming and packing")
-    data.add_argument("--samples", type=positive, default=1024, help="read in each round")
+    data.add_argument("--samples", type=positive, default=1024, help="samples to read in each round")
     data.add_argument("--rounds", type=positive, default=3)
     data.add_argument("--index", type=positive, default=1_281_167, help="samples in the large index")
     data.add_argument("--pack", type=positive, default=3000, help="images to pack, then ten times as many")
@@ -59,19 +61,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sample = add("sample", "the samplers, against the network calls of SiT's and JiT's published code")
     sample.add_argument("--model", dest="models", nargs="+", default=["SiT-B/2", "JiT-B/16"], metavar="NAME")
     sample.add_argument("--batch", type=positive, default=2)
-    sample.add_argument("--steps", type=positive, default=3, help="the ratio is the same for any number")
+    sample.add_argument("--steps", type=positive, default=3, help="the speedup is the same for any number")
     sample.add_argument("--guidance", type=float, default=1.0)
     sample.add_argument("--rounds", type=positive, default=3)
 
 
 def run(options: argparse.Namespace) -> None:
+    """Run a module of `cafm.cli.bench`, each of which has `run(**options)` and `describe(result)`."""
     import torch
 
     benchmark = import_module(f"cafm.cli.bench.{options.benchmark or 'suite'}")
-    common = ["run", "benchmark", "json", *["out"] * bool(options.benchmark)]
+    arguments = {name: x for name, x in vars(options).items() if name not in ("run", "benchmark", "json")}
+    if options.benchmark:
+        del arguments["out"]  # only the suite writes a file
     try:
-        result = benchmark.run(**{name: value for name, value in vars(options).items() if name not in common})
+        result = benchmark.run(**arguments)
     except torch.OutOfMemoryError as error:
-        alone = ", or leave the baseline out with --alone" if not getattr(options, "alone", True) else ""
+        alone = ", or leave the baseline out with --alone" if arguments.get("alone") is False else ""
         raise UsageError(f"The GPU is out of memory. Choose a smaller --batch{alone}.") from error
     print(json.dumps(result, indent=2) if options.json else benchmark.describe(result))

@@ -6,29 +6,22 @@ The reference's features are computed once and cached by content. Runs under tor
 import argparse
 import json
 import math
-from pathlib import Path
 
-from cafm.cli.options.model import (
-    CHOICES,
-    add_model_arguments,
-    chosen_device,
-    guided,
-    import_modules,
-    load_model,
-    positive,
-)
+from cafm.cli.options import positive, user_path
+from cafm.cli.options.model import SAMPLING_OPTIONS, add_model_arguments, chosen_device, guided, load_model
 from cafm.cli.options.scoring import add_scoring_arguments, evaluation_of
 from cafm.utils.errors import require
 from cafm.utils.files import remove_partial_files
 
-FOR_MODELS = ("count", "guidance", "interpolant", "protocol", "sampler", "steps", "shift", *CHOICES)
+FOR_MODELS = ("count", "guidance", "interpolant", "protocol", "sampler", "steps", "shift", *SAMPLING_OPTIONS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `cafm evaluate`."""
     parser.add_argument(
         "what",
         metavar="WHAT",
-        help="a run, a checkpoint, a folder from `cafm sample`, or anything that REF may be",
+        help="a run, a checkpoint, a folder from `cafm sample`, or data of any kind that --reference takes",
     )
     add_scoring_arguments(parser)
     parser.add_argument(
@@ -37,27 +30,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print the scores and how they were measured as JSON"
     )
-    parser.add_argument("--out", type=Path, metavar="FILE", help="also store that JSON")
-    sampling = add_model_arguments(parser)
-    sampling.add_argument("--guidance", type=float, metavar="SCALE", help="1 is unguided")
+    parser.add_argument("--out", type=user_path, metavar="FILE", help="also write that JSON to a file")
+    add_model_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from cafm.evaluation.scores import require_replaceable
-    from cafm.evaluation.stored import is_run
-    from cafm.models.files import runs_in
-    from cafm.models.pipelines import INDEX
-    from cafm.models.torch_files import SUFFIXES
+    """Score a model or stored samples, and print the scores."""
+    from cafm.evaluation.reports import require_replaceable
+    from cafm.evaluation.scores import Scores
+    from cafm.evaluation.stored import is_model
     from cafm.parallel.world import joined
     from cafm.utils.urls import shown
 
-    import_modules(options)
-    evaluation, path = evaluation_of(options), Path(options.what).expanduser()
-    if out := options.out and options.out.expanduser():
-        require_replaceable(out)
+    evaluation, path, out = evaluation_of(options), user_path(options.what), options.out
+    if out:
+        require(not out.is_dir(), f"--out must be a file, such as {out}/scores.json.")
+        require_replaceable(out, Scores.load, "scores")
     with joined() as world:
         device = chosen_device(options, world.device)
-        if path.suffix.lower() in SUFFIXES or is_run(path) or (path / INDEX).is_file() or runs_in(path):
+        if is_model(path):
             require(options.size is None, "--size is for stored images. A model is scored at its own size.")
             scores = evaluation.score(guided(load_model(options.what, options, device), options.guidance))
             require(

@@ -2,17 +2,18 @@
 
 import argparse
 
-from cafm.cli.options.model import add_import_argument, import_modules
+from cafm.cli.options import add_import_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `cafm list`."""
     parser.add_argument("kind", nargs="?", metavar="KIND", help="one kind, such as network, or one component")
-    parser.add_argument("--markdown", action="store_true", help="write the component reference")
+    parser.add_argument("--markdown", action="store_true", help="print the manual's component reference")
     add_import_argument(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    """Print the components."""
     from cafm.cli.catalogue import as_markdown, as_text
 
-    import_modules(options)
-    print((as_markdown if options.markdown else as_text)(options.kind))
+    print(as_markdown(options.kind) if options.markdown else as_text(options.kind))

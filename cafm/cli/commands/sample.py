@@ -5,17 +5,10 @@ Repeating a command resumes it. For several GPUs: torchrun --nproc-per-node=8 -m
 """
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cafm.cli.options.model import (
-    add_model_arguments,
-    chosen_device,
-    guided,
-    import_modules,
-    load_model,
-    positive,
-)
+from cafm.cli.options import positive, user_path
+from cafm.cli.options.model import add_model_arguments, chosen_device, guided, load_model
 from cafm.utils.errors import counted, require
 
 if TYPE_CHECKING:
@@ -24,9 +17,10 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `cafm sample`."""
     add = parser.add_argument
     add("model", metavar="MODEL", help="a run's folder, a model file, a public checkpoint or a pipeline")
-    add("--out", required=True, type=Path, metavar="DIR")
+    add("--out", required=True, type=user_path, metavar="DIR")
     add(
         "--count",
         type=positive,
@@ -43,24 +37,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         nargs="+",
         metavar="N",
-        help="if the model allows it: a side, or a width and a height",
+        help="the images' side, or their width and height, if the model allows other sizes",
     )
 
     add = parser.add_argument_group("what to draw").add_mutually_exclusive_group().add_argument
     several: dict = {"nargs": "+", "action": "extend"}
-    add("--class", dest="classes", metavar="NAME", help="class names or numbers, which take turns", **several)
-    add("--prompt", metavar="TEXT", help="prompts, which take turns", **several)
-    add("--prompts", type=Path, metavar="FILE", help='one a line, or a .jsonl file with "prompt" in each')
+    add("--class", dest="classes", metavar="NAME", help="class names or numbers, used in turn", **several)
+    add("--prompt", metavar="TEXT", help="prompts, used in turn", **several)
     add(
-        "--geneval", type=Path, metavar="FILE", help="GenEval's evaluation_metadata.jsonl, or an expanded one"
+        "--prompts",
+        type=user_path,
+        metavar="FILE",
+        help='one prompt a line, or JSON lines with a "prompt" each',
     )
-    add("--dpg", type=Path, metavar="FOLDER", help="DPG-Bench's folder of prompts")
+    add(
+        "--geneval",
+        type=user_path,
+        metavar="FILE",
+        help="GenEval's evaluation_metadata.jsonl, or an expanded one",
+    )
+    add("--dpg", type=user_path, metavar="FOLDER", help="DPG-Bench's folder of prompts")
 
-    sampling = add_model_arguments(parser)
-    sampling.add_argument("--guidance", type=float, metavar="SCALE", help="1 is unguided")
+    add_model_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    """Draw the samples, and lay them out for a benchmark's scorer if one was named."""
     from cafm.evaluation.sampling.job import write_samples
     from cafm.evaluation.sampling.prompts import DPG, PER_PROMPT, GenEval, arrange, read_prompts
     from cafm.parallel.world import joined
@@ -73,12 +75,9 @@ def run(options: argparse.Namespace) -> None:
             not options.count and options.format in (None, "png"),
             f"A benchmark has {PER_PROMPT} PNG files for each prompt. Leave --count and --format out.",
         )
-        benchmark = (
-            DPG.read(options.dpg.expanduser()) if options.dpg else GenEval.read(options.geneval.expanduser())
-        )
-    listed = read_prompts(options.prompts.expanduser()) if options.prompts else []
+        benchmark = DPG(options.dpg) if options.dpg else GenEval(options.geneval)
+    listed = read_prompts(options.prompts) if options.prompts else []
 
-    import_modules(options)
     with joined() as world:
         model = load_model(options.model, options, chosen_device(options, world.device))
         model = guided(model.with_size(size[-1], size[0]) if size else model, options.guidance)
@@ -86,8 +85,9 @@ def run(options: argparse.Namespace) -> None:
         if benchmark:
             listed = [prompt for prompt in benchmark.prompts for _ in range(PER_PROMPT)]
         conditions = _conditions(model, options, listed)
-        folder = options.out.expanduser()
-        result = write_samples(model, folder, conditions, world, options.format, options.seed, options.batch)
+        result = write_samples(
+            model, options.out, conditions, world, options.format, options.seed, options.batch
+        )
         if benchmark:
             result = world.on_first(lambda: arrange(benchmark, result))
         if world.first:
@@ -95,6 +95,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _conditions(model: "Model", options: argparse.Namespace, listed: list[str]) -> list["Condition"]:
+    """The class or prompt of each sample. `listed` are the prompts that came from a file."""
     from cafm.core.contracts.options import ConditionerOptions
 
     asked, classes = listed or options.prompt or options.classes, model.conditioner.classes

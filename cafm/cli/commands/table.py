@@ -4,22 +4,25 @@ PE says whether the prompts were expanded, and CFG gives the guidance scale.
 """
 
 import argparse
-from pathlib import Path
+
+from cafm.cli.options import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `cafm table`."""
     parser.add_argument(
         "results",
         nargs="+",
-        type=Path,
+        type=user_path,
         metavar="RESULTS",
         help="a folder from `cafm sample` that holds geneval.jsonl or dpg.txt, or such a file",
     )
 
 
 def run(options: argparse.Namespace) -> None:
+    """Print a table for each benchmark."""
     from cafm.evaluation.benchmarks import read_results
     from cafm.evaluation.reports import markdown_table
 
-    for benchmark, rows in read_results(path.expanduser() for path in options.results).items():
+    for benchmark, rows in read_results(options.results).items():
         print(f"{benchmark}\n\n{markdown_table(rows)}\n")

@@ -7,10 +7,11 @@ import argparse
 import logging
 from pathlib import Path
 
-from cafm.cli.commands import add_gin_arguments
+from cafm.cli.options import add_gin_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `cafm train`."""
     add_gin_arguments(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: runs/<gin file>)")
     parser.add_argument(
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    """Train, and say where the results are."""
     from cafm.studies.train import train
 
     folder = train(options.gin, options.set, options.out, options.accept)

@@ -1,12 +1,9 @@
 """The command-line options shared by the commands that take a model."""
 
 import argparse
-import ast
-import sys
-from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cafm.cli.options import add_import_argument, positive
 from cafm.utils.errors import UsageError, require, suggest
 
 if TYPE_CHECKING:
@@ -14,10 +11,12 @@ if TYPE_CHECKING:
 
     from cafm.models.model import Model
 
-CHOICES = ("interval", "channels", "noise_scale", "labels", "decoder", "gpu_precision")
+# The options that set the parameter of `Sampling` with their name.
+SAMPLING_OPTIONS = ("interval", "channels", "noise_scale", "labels", "decoder", "gpu_precision")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_model_arguments(parser: argparse.ArgumentParser, several_scales: bool = False) -> None:
+    """Add the options for loading and sampling a model. `several_scales` requires a list for `--guidance`."""
     group = parser.add_argument_group("loading a model")
     add_import_argument(group)
     group.add_argument(
@@ -25,18 +24,26 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="what a checkpoint's shapes cannot tell, e.g. heads=2 or context_start=1",
+        help="a network setting that the checkpoint does not record, e.g. heads=2 or context_start=1",
     )
     group.add_argument(
-        "--interpolant", metavar="NAME", help="the path of a bare state dict: Linear, GVP or VP"
+        "--interpolant", metavar="NAME", help="what a bare state dict was trained with: Linear, GVP or VP"
     )
-    group.add_argument("--pipeline", metavar="MODEL", help="where a run's VAE and text encoder now are")
+    group.add_argument(
+        "--pipeline",
+        metavar="MODEL",
+        help="the new place of a run's VAE and text encoder",
+    )
     group.add_argument("--device", help="by default a GPU if there is one")
-    group.add_argument("--batch", type=positive, metavar="N", help="samples at once on each rank")
+    group.add_argument("--batch", type=positive, metavar="N", help="samples drawn at once by each process")
 
-    group = parser.add_argument_group("sampling", "Each defaults to what the model carries.")
+    group = parser.add_argument_group("sampling", "Each defaults to the setting stored with the model.")
     group.add_argument("--seed", type=int, default=0)
-    group.add_argument("--protocol", metavar="NAME", help="start from these choices: default, or a family's")
+    group.add_argument(
+        "--protocol",
+        metavar="NAME",
+        help="a named set of these settings, such as default",
+    )
     group.add_argument("--sampler", metavar="NAME", help="e.g. Euler, Heun or 'EulerMaruyama(strength=0.5)'")
     group.add_argument("--steps", type=positive, metavar="N")
     group.add_argument("--shift", type=float, help="above 1, more of the steps are spent near the noise")
@@ -45,46 +52,25 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
         type=float,
         nargs=2,
         metavar=("LOW", "HIGH"),
-        help="guide where LOW < t < HIGH; 1 is noise",
+        help="guide only where LOW < t < HIGH; t = 1 is noise",
     )
     group.add_argument("--channels", type=positive, metavar="N", help="guide only the first N channels")
     group.add_argument(
-        "--noise-scale", type=float, metavar="SCALE", help="the deviation of the starting noise"
+        "--noise-scale", type=float, metavar="SCALE", help="the standard deviation of the starting noise"
     )
     group.add_argument("--labels", choices=["cycle", "sorted", "random"], help="the order of the classes")
-    group.add_argument("--decoder", metavar="VAE", help="a folder or a Hugging Face name")
-    group.add_argument("--gpu-precision", choices=["float32", "tf32", "bf16"])
-    return group
-
-
-def add_import_argument(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--import",
-        dest="modules",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="a module or .py file that registers components of your own",
+    group.add_argument(
+        "--decoder", metavar="VAE", help="decode with this VAE: a folder or a Hugging Face name"
     )
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
-    return int(text)
-
-
-def import_modules(options: argparse.Namespace) -> None:
-    for name in options.modules:
-        file = Path(name).expanduser() if name.endswith(".py") else None
-        sys.path.append(str(file.parent.resolve() if file else Path.cwd()))
-        try:
-            import_module(file.stem if file else name)
-        except ModuleNotFoundError as error:
-            raise UsageError(f"--import {name} failed: there is no module {error.name}.") from error
+    group.add_argument("--gpu-precision", choices=["float32", "tf32", "bf16"])
+    scales: dict = {"required": True, "nargs": "+"} if several_scales else {}
+    group.add_argument(
+        "--guidance", type=float, metavar="SCALE", help="the guidance scale; 1 is unguided", **scales
+    )
 
 
 def chosen_device(options: argparse.Namespace, default: "torch.device") -> "torch.device":
+    """Return the device that `--device` names, or else `default`."""
     import torch
 
     if options.device is None or options.device == default.type:
@@ -96,21 +82,20 @@ def chosen_device(options: argparse.Namespace, default: "torch.device") -> "torc
 
 
 def load_model(path: str, options: argparse.Namespace, device: "torch.device | str") -> "Model":
-    """With the sampling choices of the command line, except for the guidance scale."""
+    """Load a model with the command line's sampling options, except for `--guidance`."""
+    from cafm.config.syntax import read_override
     from cafm.core.contracts.options import SamplerOptions
     from cafm.core.registry import make, spec_of
     from cafm.models.load import load
 
-    pairs = (setting.partition("=") for setting in options.network)
+    settings = [read_override(text, "--network") for text in options.network]
     interpolant = component("interpolant", options.interpolant) if options.interpolant else None
-    model = load(
-        path, device, options.pipeline, interpolant, **{name: _literal(value) for name, _, value in pairs}
-    )
+    model = load(path, device, options.pipeline, interpolant, **{str(s.key): s.value for s in settings})
     discrete = SamplerOptions(model.sampling.sampler).discrete
     if options.protocol:
         trained = model.sampling.noise_scale_for(model.shape)  # it belongs to the weights, not to a protocol
         model.sampling = make("Sampling", protocol=options.protocol, noise_scale=trained)
-    changes = {name: value for name in CHOICES if (value := getattr(options, name)) is not None}
+    changes = {name: value for name in SAMPLING_OPTIONS if (value := getattr(options, name)) is not None}
     stepping = {name: value for name in ("steps", "shift") if (value := getattr(options, name)) is not None}
     if options.sampler or stepping:
         spec = spec_of(component("sampler", options.sampler) if options.sampler else model.sampling.sampler)
@@ -125,6 +110,7 @@ def load_model(path: str, options: argparse.Namespace, device: "torch.device | s
 
 
 def guided(model: "Model", scale: float | None) -> "Model":
+    """Return the model with this guidance scale, or with its own if `scale` is None."""
     if scale is None:
         return model
     conditional = model.conditioner.examples(1) != [None]
@@ -133,32 +119,14 @@ def guided(model: "Model", scale: float | None) -> "Model":
 
 
 def component(kind: str, text: str) -> Any:
-    """From `Name`, from `Name=VALUE`, which sets its first parameter, or from `Name(key=value, ...)`."""
+    """Build a component from the command line's text for it. `Name=VALUE` sets its first parameter."""
+    from cafm.config.syntax import read_component
     from cafm.core.registry import components
 
-    name, _, first = (
-        text.partition("=") if "(" not in text.partition("=")[0] else (text.partition("(")[0], "", "")
-    )
+    name, arguments = read_component(text)
     known = components(kind)
     require(name in known, f"There is no {kind} {name}.{suggest(name, known)} There are: {', '.join(known)}.")
-    if first:
+    if "" in arguments:
         require(known[name].parameters, f"{name} takes no arguments.")
-        return known[name].build(**{next(iter(known[name].parameters)): _literal(first)})
-    return known[name].build(**({} if text == name else _keywords(text)))
-
-
-def _keywords(text: str) -> dict[str, Any]:
-    try:
-        call = ast.parse(text, mode="eval").body
-        if isinstance(call, ast.Call) and not call.args:
-            return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-    except (SyntaxError, ValueError):
-        pass
-    raise UsageError(f"{text} cannot be read. Write it like Name(number=1, text='in quotes').")
-
-
-def _literal(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (SyntaxError, ValueError):
-        return text
+        arguments = {next(iter(known[name].parameters)): arguments[""]}
+    return known[name].build(**arguments)

@@ -1,10 +1,10 @@
 """The command-line options that describe an evaluation."""
 
 import argparse
-import re
 from typing import TYPE_CHECKING, Any
 
-from cafm.cli.options.model import component, positive
+from cafm.cli.options import positive
+from cafm.cli.options.model import component
 from cafm.utils.errors import require, suggest
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ EXTRACTOR_OF_DISTANCE = {"fid": "Inception", "fd_dinov2": "DINOv2"}
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `evaluation_of` reads."""
     parser.add_argument(
         "--reference",
         required=True,
@@ -41,7 +42,7 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
         "--metrics",
         nargs="+",
         metavar="NAME",
-        help=f"of {', '.join(METRIC_OF_SCORE)}, or a metric component; by default all that apply",
+        help=f"any of {', '.join(METRIC_OF_SCORE)}, or metric components; by default all that apply",
     )
     parser.add_argument(
         "--count", type=positive, metavar="N", help="samples that a model draws (default: 50000)"
@@ -49,14 +50,16 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluation_of(options: argparse.Namespace) -> "Evaluation":
+    """Build the `Evaluation` that the options describe. A score such as `fid` also chooses its extractor."""
+    from cafm.config.syntax import read_component
     from cafm.core.contracts.options import ExtractorOptions
     from cafm.core.registry import components, make
 
-    names = [_spelt(name) if _spelt(name) in METRIC_OF_SCORE else name for name in options.metrics or ()]
+    names = [_normalized(name) for name in options.metrics or ()]
     known = [*METRIC_OF_SCORE, *components("metric")]
     for name in names:
         require(
-            re.split("[=(]", name)[0] in known,
+            read_component(name)[0] in known,
             f"There is no metric {name}.{suggest(name, known)} "
             f"Give any of these, with spaces between: {' '.join(known)}",
         )
@@ -81,5 +84,7 @@ def evaluation_of(options: argparse.Namespace) -> "Evaluation":
     )
 
 
-def _spelt(name: str) -> str:
-    return name.lower().replace("-", "_")
+def _normalized(name: str) -> str:
+    """A score's name may be written in capitals or with hyphens, as in FD-DINOv2."""
+    score = name.lower().replace("-", "_")
+    return score if score in METRIC_OF_SCORE else name

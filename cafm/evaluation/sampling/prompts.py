@@ -1,7 +1,6 @@
 """Files of prompts, and the folder layouts that the scorers of GenEval and DPG-Bench read."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ PER_PROMPT = 4  # in both benchmarks
 
 
 def read_prompts(path: Path) -> list[str]:
-    """One prompt a line, the "prompt" of each JSON line, a JSON list, or a table's column of prompts."""
+    """Read prompts from lines of text, JSON lines with a "prompt" each, a JSON list, or a table's column."""
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         prompts = _prompts_in_table(path)
@@ -50,55 +49,46 @@ def _prompts_in_list(path: Path) -> list[str]:
     return prompts
 
 
-@dataclass
 class GenEval:
-    """`00000/metadata.jsonl` and `00000/samples/0000.png`, numbered by the lines of the prompt file."""
+    """GenEval's prompts. Its scorer reads `00000/metadata.jsonl` and `00000/samples/0000.png` and so on."""
 
-    rows: list[dict[str, Any]]
     name = "geneval"
 
-    @classmethod
-    def read(cls, path: Path) -> "GenEval":
-        return cls(read_json_lines(path, {"prompt": str, "tag": str, "include": list}))
-
-    @property
-    def prompts(self) -> list[str]:
-        return [row["prompt"] for row in self.rows]
+    def __init__(self, path: Path) -> None:
+        self.rows = read_json_lines(path, {"prompt": str, "tag": str, "include": list})
+        self.prompts = [row["prompt"] for row in self.rows]
 
     def write(self, folder: Path, number: int, images: list[Path]) -> None:
+        """Write the folder of the prompt with this number."""
         write_text(folder / f"{number:05}" / "metadata.jsonl", json.dumps(self.rows[number]))
         for turn, image in enumerate(images):
             copy_file(image, folder / f"{number:05}" / "samples" / f"{turn:04}.png")
 
 
-@dataclass
 class DPG:
-    """`ID.png` for each `ID.txt`, with four samples in a gapless square."""
+    """DPG-Bench's prompts. For each `ID.txt`, its scorer reads `ID.png` with four samples in a square."""
 
-    ids: list[str]
-    prompts: list[str]
     name = "dpg"
 
-    @classmethod
-    def read(cls, folder: Path) -> "DPG":
-        files = sorted(folder.glob("[!.]*.txt"))
-        require(
-            files, f"{folder} holds no .txt files. Give the folder dpg_bench/prompts of ELLA's repository."
-        )
-        return cls([file.stem for file in files], [read_text(file).strip() for file in files])
+    def __init__(self, folder: Path) -> None:
+        self.files = sorted(folder.glob("[!.]*.txt"))
+        remedy = "Give the folder dpg_bench/prompts of ELLA's repository."
+        require(self.files, f"{folder} holds no .txt files. {remedy}")
+        self.prompts = [read_text(file).strip() for file in self.files]
 
     def write(self, folder: Path, number: int, images: list[Path]) -> None:
+        """Write the picture of the prompt with this number."""
         tiles = [Image.open(image).convert("RGB") for image in images]
         side = tiles[0].width
         sheet = Image.new("RGB", (2 * side, 2 * side))
         for turn, tile in enumerate(tiles):
             sheet.paste(tile, (turn % 2 * side, turn // 2 * side))
-        with replacing(folder / f"{self.ids[number]}.png") as partial:
+        with replacing(folder / f"{self.files[number].stem}.png") as partial:
             sheet.save(partial, compress_level=1)
 
 
 def arrange(benchmark: GenEval | DPG, images: Path) -> Path:
-    """Lay a finished job's images out beside them."""
+    """Copy a finished job's images into the benchmark's layout, in a folder beside them, and return that."""
     folder, files = images.with_name(benchmark.name), sorted(images.glob("[0-9]*.png"))
     for number in range(len(benchmark.prompts)):
         benchmark.write(folder, number, files[number * PER_PROMPT : (number + 1) * PER_PROMPT])
@@ -106,6 +96,7 @@ def arrange(benchmark: GenEval | DPG, images: Path) -> Path:
 
 
 def read_json_lines(path: Path, keys: dict[str, type]) -> list[dict[str, Any]]:
+    """Read one JSON object a line, each of which must have these keys with values of these types."""
     rows = []
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if not line.strip():
