@@ -1,1 +1,1 @@
-"""Benchmarks. Each compares within one run, interleaved, so its ratios hold on a busy machine too."""
+"""Benchmarks. Each times its alternatives in turns, so its ratios hold on a busy machine too."""

@@ -1,12 +1,14 @@
 """Reading shards against a stock WebDataset pipeline, starting on a large index, and packing's growth."""
 
 import logging
+import math
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -20,16 +22,18 @@ import torch
 import webdataset
 from PIL import Image
 
-from cafm.cli.bench.measure import machine, seconds
+from cafm.cli.bench.measure import in_turns, machine, seconds
 from cafm.core.contracts.data import Cursor
 from cafm.core.registry import make
 from cafm.data import indexed
 from cafm.data.manifest import NAME, Manifest, Shard
 from cafm.data.samples import array_bytes
 from cafm.data.tars import END, write_record
+from cafm.utils.precision import CPU
 
-BATCH, CPU = 64, torch.device("cpu")
-# The peak comes from a small parent, because a child's own figure starts at that of the process that forked.
+BATCH = 64
+# Runs a command, and prints its CPU time and peak memory. This small parent is needed, because a child's
+# peak starts at that of the process that forked it.
 TIMED = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True); "
     "used = resource.getrusage(resource.RUSAGE_CHILDREN); print(used.ru_utime + used.ru_stime, used.ru_maxrss)"
@@ -39,6 +43,7 @@ log = logging.getLogger(__name__)
 
 
 def run(samples: int, rounds: int, index: int, pack: int) -> dict[str, Any]:
+    """Measure reading, starting and packing, on data made in a temporary folder."""
     random = np.random.default_rng(0)
     photos = [{"jpg": photo(random, 256)} for _ in range(16)]
     latents = [{"npy": array_bytes(random.standard_normal((2, 2, 4, 32, 32), np.float32))}]
@@ -58,6 +63,7 @@ def run(samples: int, rounds: int, index: int, pack: int) -> dict[str, Any]:
 
 
 def describe(result: dict[str, Any]) -> str:
+    """Format the results as a line each."""
     lines = [f"{result['device']}, one process, torch {result['torch']}"]
     for name, title in (("jpeg", "256 px JPEG"), ("latents", "latents")):
         found = result[name]
@@ -79,9 +85,8 @@ def describe(result: dict[str, Any]) -> str:
 def _reading(
     folder: Path, payloads: Sequence[Mapping[str, bytes]], count: int, rounds: int
 ) -> dict[str, float]:
-    """Shuffled and collated batches of tensors from both, on one core, from the page cache."""
-    log.info("Reading %s", folder.name)
-    steps, (field,) = -(-count // BATCH), payloads[0]
+    """The samples per second of both readers, as shuffled batches, on one core and from the page cache."""
+    steps, (field,) = math.ceil(count / BATCH), payloads[0]
     shard = write_shard(folder / "0.tar", payloads, steps * BATCH)
     codec = {"component": "VAE", "arguments": {}} if field == "npy" else None
     Manifest((3, 256, 256), list("0123456789"), codec=codec, shards=[Shard(shard.name)]).write(folder / NAME)
@@ -96,31 +101,33 @@ def _reading(
         for batch in pipeline.to_tuple(field, "cls").batched(BATCH):
             yield [torch.as_tensor(column) for column in batch]
 
-    readers: dict[str, Callable[[], Iterable[Any]]] = {"cafm": ours, "stock": stock}
-    times: dict[str, list[float]] = {name: [] for name in readers}
-    for _ in range(rounds + 1):
-        for name, reader in readers.items():
-            start = time.process_time()
-            read = sum(BATCH for _ in reader())
-            times[name].append((time.process_time() - start) / read)
-    rates = {name: 1 / median(values[1:]) for name, values in times.items()}
+    def seconds_per_sample(reader: Callable[[], Iterable[Any]]) -> float:
+        start = time.process_time()
+        read = sum(BATCH for _ in reader())
+        return (time.process_time() - start) / read
+
+    timers = {"cafm": partial(seconds_per_sample, ours), "stock": partial(seconds_per_sample, stock)}
+    times = in_turns(f"Reading {folder.name}", timers, rounds + 1)
+    rates = {name: 1 / median(values[1:]) for name, values in times.items()}  # the first round warms up
     return {**rates, "speedup": rates["cafm"] / rates["stock"]}
 
 
 def _starting(folder: Path, count: int) -> dict[str, float]:
-    """The shards are hard links to one file, which saves disk space but none of the work."""
+    """The seconds until the first batch: without an index, with one, and on resuming.
+
+    The shards are hard links to one file, which saves disk space but none of the work.
+    """
     log.info("Indexing")
     per_shard = min(count, 1000)
     first = write_shard(folder / "0.tar", [{"npy": array_bytes(np.zeros((3, 4, 4), np.uint8))}], per_shard)
-    shards = -(-count // per_shard)
+    shards = math.ceil(count / per_shard)
     for number in range(1, shards):
         (folder / f"{number}.tar").hardlink_to(first)
 
     def first_batch(step: int) -> float:
         def work() -> None:
-            with closing(
-                make("Shards", path=str(folder), workers=1).batches(Cursor(0, 256, step))
-            ) as batches:
+            source = make("Shards", path=str(folder), workers=1)
+            with closing(source.batches(Cursor(0, 256, step))) as batches:
                 next(batches)
 
         return seconds(work, CPU)
@@ -130,31 +137,21 @@ def _starting(folder: Path, count: int) -> dict[str, float]:
 
 
 def _packing(folder: Path, photo: bytes, count: int) -> dict[str, float]:
-    """The whole command, Python's start included."""
+    """The CPU time and peak memory of a whole `cafm pack` command, Python's start included."""
     log.info("Packing %d images", count)
     for number in range(count):
         file = folder / "images" / f"class{number % 10}" / f"{number}.jpg"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(photo)
-    command = [
-        "-m",
-        "cafm",
-        "pack",
-        str(folder / "images"),
-        str(folder / "shards"),
-        "--size=64",
-        "--workers=1",
-    ]
-    output = subprocess.check_output([sys.executable, "-c", TIMED, sys.executable, *command])
+    pack = ["pack", str(folder / "images"), str(folder / "shards"), "--size=64", "--workers=1"]
+    output = subprocess.check_output([sys.executable, "-c", TIMED, sys.executable, "-m", "cafm", *pack])
     cpu_seconds, peak = map(float, output.split())
-    return {
-        "images": count,
-        "cpu_seconds": cpu_seconds,
-        "peak_mb": peak / (1e6 if sys.platform == "darwin" else 1e3),
-    }
+    per_mb = 1e6 if sys.platform == "darwin" else 1e3  # macOS counts bytes, and Linux kilobytes
+    return {"images": count, "cpu_seconds": cpu_seconds, "peak_mb": peak / per_mb}
 
 
 def write_shard(path: Path, payloads: Sequence[Mapping[str, bytes]], count: int) -> Path:
+    """Write a shard of `count` samples in ten classes, which repeat the `payloads`."""
     path.parent.mkdir()
     with path.open("wb") as file:
         for n in range(count):
@@ -164,7 +161,7 @@ def write_shard(path: Path, payloads: Sequence[Mapping[str, bytes]], count: int)
 
 
 def photo(random: np.random.Generator, side: int) -> bytes:
-    """Smooth noise, which as a JPEG has about a photograph's size."""
+    """Make a JPEG file of smooth noise, which has about a photograph's size."""
     coarse = Image.fromarray(random.integers(0, 256, (side // 6, side // 6, 3), dtype=np.uint8))
     file = BytesIO()
     coarse.resize((side, side), Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)

@@ -26,12 +26,12 @@ from cafm.utils.errors import require
 WARM_UP = 3  # steps
 
 
-class _Enough(Exception):
-    pass
+class _Finished(Exception):
+    """Ends the loop once enough steps are timed."""
 
 
-class _Timed(Trainer):
-    """Times each step once its batches are ready. Waiting for a GPU here only hides overlap."""
+class _TimedTrainer(Trainer):
+    """Times each step from when its batches are ready. Waiting for a GPU here can only raise the overhead."""
 
     def __init__(self, experiment: Experiment, world: World, wanted: int) -> None:
         super().__init__(experiment, world)
@@ -43,13 +43,12 @@ class _Timed(Trainer):
 
     def step(self, step: int, batches: Iterable[Batch]) -> tuple[str, list[Numbers]]:
         if len(self.bare) == self.wanted:
-            raise _Enough
+            raise _Finished
         ready, results = list(batches), []
         bare = seconds(lambda: results.append(Trainer.step(self, step, ready)), self.world.device)
         player, now = self.run.schedule(step), time.perf_counter()
-        if (
-            step >= WARM_UP and player in self.warm
-        ):  # a player's first step compiles, and would dwarf the rest
+        # A player's first step compiles, and would dwarf the rest.
+        if step >= WARM_UP and player in self.warm:
             self.bare.append(bare)
             self.whole.append(now - self.ended)
         self.warm.add(player)
@@ -58,6 +57,7 @@ class _Timed(Trainer):
 
 
 def run(model: str, batch: int, steps: int, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Train for `steps` timed steps, and compare the loop's time for a step with the step's own."""
     family = architecture(model).family
     require(family != "SiT", "This benchmark reads pixels, so it takes MLP or a JiT.")
     world = World(default_device())
@@ -74,9 +74,9 @@ def run(model: str, batch: int, steps: int, overrides: Sequence[str] = ()) -> di
             settings.append(f"DATA={write_shard(folder / 'data' / 'shard.tar', photos, 2048)}")
         settings += ["CHECKPOINT_EVERY=1000000", "Execution.preview_every=None", *overrides]
         experiment = assemble(configuration(model, *settings), strict=False)
-        trainer = _Timed(experiment, world, steps)
+        trainer = _TimedTrainer(experiment, world, steps)
         with (
-            suppress(_Enough),
+            suppress(_Finished),
             closing(Checkpoints(folder, world, keep=1)) as checkpoints,
             redirect_stderr(io.StringIO()),
         ):
@@ -87,6 +87,7 @@ def run(model: str, batch: int, steps: int, overrides: Sequence[str] = ()) -> di
 
 
 def describe(result: dict[str, Any]) -> str:
+    """Format the result as one line."""
     return (
         f"{result['model']}, batch {result['batch']}: {1000 * result['loop_seconds']:,.2f} ms a step in the loop, "
         f"{1000 * result['bare_seconds']:,.2f} ms bare; overhead {result['overhead']:.1%}"

@@ -1,8 +1,8 @@
 """cafm's samplers against the schedule of network calls in SiT's and JiT's published code."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cafm.checks.flow import perturbed
-from cafm.cli.bench.measure import machine, seconds
+from cafm.cli.bench.measure import in_turns, machine, relative_error, seconds
 from cafm.cli.bench.trainer import architecture
 from cafm.core.generator import Generator
 from cafm.core.registry import make, spec_of
@@ -23,11 +23,10 @@ from cafm.utils.precision import arithmetic
 from cafm.utils.randomness import seeded
 
 CLASSES = 1000
-logger = logging.getLogger(__name__)
 
 
 def published_sit(model: Model, labels: list[int], draw: Noise, steps: int) -> Tensor:
-    """The drift and the score each call the network, at the same point."""
+    """Sample as SiT's code does, where the drift and the score each call the network at the same point."""
     scale, x = model.sampling.guidance, draw()
 
     def velocity(x: Tensor, t: float) -> Tensor:
@@ -47,7 +46,7 @@ def published_sit(model: Model, labels: list[int], draw: Noise, steps: int) -> T
 
 
 def published_jit(model: Model, labels: list[int], draw: Noise, steps: int) -> Tensor:
-    """The conditional and the unconditional pass always both run, one after the other."""
+    """Sample as JiT's code does, which always runs the conditional and then the unconditional pass."""
     conditions = model.condition(labels), model.condition(None)
     x = model.sampling.noise_scale_for(model.shape) * draw()
 
@@ -62,6 +61,7 @@ def published_jit(model: Model, labels: list[int], draw: Noise, steps: int) -> T
 
 
 def run(models: Sequence[str], batch: int, steps: int, guidance: float, rounds: int) -> dict[str, Any]:
+    """Compare both samplers on a random network of each model."""
     device = default_device()
     results = {name: compare(random_model(name, device), batch, steps, guidance, rounds) for name in models}
     return {
@@ -75,7 +75,7 @@ def run(models: Sequence[str], batch: int, steps: int, guidance: float, rounds: 
 
 
 def random_model(name: str, device: torch.device) -> Model:
-    """Without a decoder, which costs both sides the same."""
+    """Build a model with random weights. It has no decoder, which would cost both samplers the same."""
     family, size, patch = named = architecture(name)
     require(size, f"{name} has no published sampler. Use a SiT or a JiT, such as SiT-B/2 or JiT-B/16.")
     shape = (4, named.side // 8, named.side // 8) if family == "SiT" else (3, named.side, named.side)
@@ -87,6 +87,7 @@ def random_model(name: str, device: torch.device) -> Model:
 
 @torch.no_grad()
 def compare(model: Model, batch: int, steps: int, guidance: float, rounds: int) -> dict[str, Any]:
+    """Count the network's passes of both samplers, time them, and measure how far their samples differ."""
     model = model.with_sampling(
         guidance=guidance, sampler=make(spec_of(model.sampling.sampler).name, steps=steps)
     )
@@ -100,16 +101,13 @@ def compare(model: Model, batch: int, steps: int, guidance: float, rounds: int) 
 
     paths = {"default": lambda: model.sample(labels, batch=batch), "published": published}
     (ours, our_passes), (theirs, their_passes) = (_counted(model, work) for work in paths.values())
-    times: dict[str, list[float]] = {name: [] for name in paths}
-    for round_ in range(rounds):
-        logger.info(f"{type(model.generator.network).__name__}: round {round_ + 1} of {rounds}")
-        for name, work in paths.items():
-            times[name].append(seconds(work, model.device))
+    timers = {name: partial(seconds, work, model.device) for name, work in paths.items()}
+    times = in_turns(type(model.generator.network).__name__, timers, rounds)
     return {
         "passes_per_image": {"default": our_passes // batch, "published": their_passes // batch},
         "images_per_second": {name: batch / median(values) for name, values in times.items()},
         "speedup": median(slow / fast for fast, slow in zip(*times.values(), strict=True)),
-        "difference": float((ours - theirs).norm() / theirs.norm()),
+        "difference": relative_error(ours, theirs),
     }
 
 
@@ -121,6 +119,7 @@ def _counted(model: Model, work: Callable[[], Tensor]) -> tuple[Tensor, int]:
 
 
 def describe(result: dict[str, Any]) -> str:
+    """Format the comparisons as a table."""
     lines = [
         f"{result['steps']} steps, guidance {result['guidance']:g}, batch {result['batch']}, "
         f"{result['device']}, torch {result['torch']}; in brackets the published schedule",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from cafm.cli.bench.measure import machine, matrix_rate, seconds
+from cafm.cli.bench.measure import in_turns, machine, matrix_rate, seconds
 from cafm.cli.bench.trainer import BenchTrainer, Pool, configuration
 from cafm.config.config import Config
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
@@ -17,7 +17,7 @@ from cafm.training.experiment import assemble
 from cafm.training.memory import example_condition
 from cafm.utils.precision import onednn_is_faster_and_exact
 
-RATIO = 16
+D_STEPS = 16  # for each G step
 # Algorithm 1 with every token in D's last block. Any β₁ above 0 makes Adam keep both moments, as AdamW does.
 ALGORITHM_1 = [
     "JVP.mode=forward",
@@ -27,6 +27,13 @@ ALGORITHM_1 = [
 ]
 DEFAULT, FM = "default", "flow matching"
 EAGER, COMPILED, WITH_ONEDNN = "baseline, eager", "baseline, compiled", "baseline, with our oneDNN"
+RATIOS = (
+    "speedup",
+    "speedup_at_equal_products",
+    "memory_ratio",
+    "epoch_in_fm_epochs",
+    "share_of_matrix_rate",
+)
 logger = logging.getLogger(__name__)
 
 
@@ -38,7 +45,8 @@ def run(
     alone: bool = False,
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
-    ours = [*overrides, *[f"PRECISION={precision}"] * bool(precision)]
+    """Time the default path and, unless it runs `alone`, flow matching and the baselines."""
+    ours = [*overrides, f"PRECISION={precision}"] if precision else overrides
     pool: Pool = {}
     default = BenchTrainer(configuration(model, *ours), batch, pool)
     trainers, device = {DEFAULT: default}, default.device
@@ -48,15 +56,18 @@ def run(
             config = configuration(model, *overrides, *ALGORITHM_1, *settings)
             trainers[name] = BenchTrainer(config, batch, pool, math_attention=True)
 
-    times: dict[str, Any] = {name: {p: [] for p in c.trainer.players} for name, c in trainers.items()}
-    for number in range(rounds + 1):
-        logger.info(
-            f"{model}: round {number} of {rounds}" if number else f"{model}: warming up and compiling"
-        )
-        for name, candidate in trainers.items():
-            for player, measured in times[name].items():
-                measured.append(seconds(partial(candidate.step, player), device))
-    paths = {name: _summary(candidate, times[name], batch) for name, candidate in trainers.items()}
+    timers = {
+        (name, player): partial(seconds, partial(trainer.step, player), device)
+        for name, trainer in trainers.items()
+        for player in trainer.turns
+    }
+    logger.info(f"{model}: warming up and compiling")
+    warm_up = {key: timer() for key, timer in timers.items()}
+    times = in_turns(model, timers, rounds)
+    paths = {}
+    for name, trainer in trainers.items():
+        medians = {player: median(times[name, player]) for player in trainer.turns}
+        paths[name] = _summary(trainer, medians, sum(warm_up[name, player] for player in medians), batch)
 
     speeds = {name: path["images_per_second"] for name, path in paths.items()}
     work = speeds[DEFAULT] * _operations(configuration(model, *overrides))
@@ -65,7 +76,7 @@ def run(
     if not alone:
         baseline = max(paths.keys() & {EAGER, COMPILED}, key=speeds.__getitem__)
         result["speedup"] = speeds[DEFAULT] / speeds[baseline]
-        if default.products == trainers[baseline].products:
+        if default.matmul_precision == trainers[baseline].matmul_precision:
             result["speedup_at_equal_products"] = speeds[DEFAULT] / speeds.get(WITH_ONEDNN, speeds[baseline])
         result["memory_ratio"] = paths[DEFAULT]["peak_memory_bytes"] / paths[baseline]["peak_memory_bytes"]
         result["epoch_in_fm_epochs"] = speeds[FM] / speeds[DEFAULT]
@@ -73,7 +84,7 @@ def run(
 
 
 def _baselines(default: BenchTrainer) -> dict[str, list[str]]:
-    """Stock torch's matrix products, compiled too if ours is; and oneDNN's, where ours come from there."""
+    """Each baseline's overrides: eager, compiled if the default path is, and with oneDNN if that uses it."""
     compiled = default.trainer.layout.compiled
     baselines = {EAGER: ["Execution.compile=False", "Execution.onednn=False"]}
     if compiled:
@@ -83,23 +94,21 @@ def _baselines(default: BenchTrainer) -> dict[str, list[str]]:
     return baselines
 
 
-def _summary(candidate: BenchTrainer, times: dict[str, list[float]], batch: int) -> dict[str, Any]:
-    """Each player's first time is its warm-up. Flow matching has only G steps."""
-    g_step = median(times[GENERATOR][1:])
-    d_step = median(times[DISCRIMINATOR][1:]) if DISCRIMINATOR in times else None
+def _summary(path: BenchTrainer, medians: dict[str, float], warm_up: float, batch: int) -> dict[str, Any]:
+    g_step, d_step = medians[GENERATOR], medians.get(DISCRIMINATOR)  # flow matching has only G steps
     return {
-        "images_per_second": (RATIO + 1) * batch / (RATIO * (d_step or g_step) + g_step),
+        "images_per_second": (D_STEPS + 1) * batch / (D_STEPS * (d_step or g_step) + g_step),
         "d_step_seconds": d_step,
         "g_step_seconds": g_step,
-        "warm_up_seconds": sum(values[0] for values in times.values()),
-        "peak_memory_bytes": candidate.peak_bytes(),
-        "precision": candidate.trainer.run.precision,
-        "compiled": candidate.trainer.layout.compiled,
+        "warm_up_seconds": warm_up,
+        "peak_memory_bytes": path.peak_bytes(),
+        "precision": path.trainer.run.precision,
+        "compiled": path.trainer.layout.compiled,
     }
 
 
 def _operations(config: Config) -> float:
-    """The matrix work that reverse mode needs for an image: G + 6 D on a D step, and 3 G + 2 D on a G step."""
+    """The matrix work for an image in reverse mode: G + 6 D on a D step, and 3 G + 2 D on a G step."""
     experiment, meta = assemble(config, strict=False), torch.device("meta")
     x, t = torch.empty(1, *experiment.data.shape, device=meta), torch.empty(1, device=meta)
     forward = {}
@@ -108,10 +117,11 @@ def _operations(config: Config) -> float:
             network.to(meta)(x, t, example_condition(experiment.data.conditioner, 1, meta))
         forward[player] = counter.get_total_flops()
     g, d = forward[GENERATOR], forward[DISCRIMINATOR]
-    return (RATIO * (g + 6 * d) + 3 * g + 2 * d) / (RATIO + 1)
+    return (D_STEPS * (g + 6 * d) + 3 * g + 2 * d) / (D_STEPS + 1)
 
 
 def describe(result: dict[str, Any]) -> str:
+    """Format the paths as a table, with the ratios below it."""
     lines = [f"{result['model']}, batch {result['batch']}, {result['device']}, torch {result['torch']}"]
     lines.append(f"{'':36}{'images/s':>10}{'D step':>10}{'G step':>10}{'peak memory':>14}{'warm-up':>10}")
     for name, path in result["paths"].items():
@@ -120,11 +130,4 @@ def describe(result: dict[str, Any]) -> str:
         )
         costs = f"{path['peak_memory_bytes'] / 2**30:10.2f} GiB{path['warm_up_seconds']:9.1f}s"
         lines.append(f"{name:28}{path['precision']:8}{path['images_per_second']:10.2f}{steps}{costs}")
-    ratios = (
-        "speedup",
-        "speedup_at_equal_products",
-        "memory_ratio",
-        "epoch_in_fm_epochs",
-        "share_of_matrix_rate",
-    )
-    return "\n".join([*lines, ", ".join(f"{name} {result[name]:.2f}" for name in ratios if name in result)])
+    return "\n".join([*lines, ", ".join(f"{name} {result[name]:.2f}" for name in RATIOS if name in result)])

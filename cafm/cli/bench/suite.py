@@ -17,14 +17,15 @@ from cafm.utils.errors import require
 from cafm.utils.files import remove_partial_files, write_text
 
 Item = tuple[str, dict[str, Any]]
-GPU_SECONDS = 480  # after which nothing new is begun; what is under way has two minutes left of ten
+GPU_SECONDS = 480  # no benchmark starts after this, so that the suite ends within about ten minutes
 OUT_OF_TIME = "out of time; a second run finds the compiled code in its cache"
 logger = logging.getLogger(__name__)
 
 
 def plan(device: torch.device) -> list[Item]:
-    """In order of importance. Compiling may use up the time, so one model is finished before the next.
+    """List the benchmarks for a device with their arguments, the most important first.
 
+    Compiling may use up the time, so one model is finished before the next begins.
     The Triton kernel comes last: no default uses it, and a faulty kernel can disable the process's GPU.
     """
     gpu = device.type == "cuda"
@@ -61,6 +62,7 @@ def plan(device: torch.device) -> list[Item]:
 
 
 def run(out: Path) -> dict[str, Any]:
+    """Run the plan, and write the results to `out` after each benchmark. Wrong gradients stop the suite."""
     out = out.expanduser()
     require_replaceable(out, _holds_results, "this suite's results")
     remove_partial_files(out.parent, recursive=False)
@@ -86,7 +88,7 @@ def _holds_results(path: Path) -> bool:
 
 
 def _attempt(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """One benchmark's failure must not cost the figures of all that follow."""
+    """Run one benchmark. A failure is recorded, so that the others still run."""
     benchmark = import_module(f"cafm.cli.bench.{name}")
     try:
         result = benchmark.run(**arguments)
@@ -100,6 +102,7 @@ def _attempt(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe(suite: dict[str, Any]) -> str:
+    """Say what was skipped, and where the results are."""
     skipped = [
         f"Skipped {e['benchmark']} {e['arguments']}: {e['skipped']}"
         for e in suite["results"]

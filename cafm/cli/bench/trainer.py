@@ -27,18 +27,20 @@ Pool = dict[tuple[str, str, str], Tensor]  # by player, kind and name
 
 
 class Architecture(NamedTuple):
+    """A model's name in parts: SiT-B/2 is the family SiT, the size B and the patch 2."""
+
     family: str
     size: str = ""
     patch: int = 0
 
     @property
     def side(self) -> int:
-        """Of its images. A JiT sees 16 × 16 patches, whatever their size."""
+        """The side of its images. A JiT sees 16 × 16 patches, whatever their size."""
         return 16 * self.patch if self.family == "JiT" else 256
 
 
 def architecture(model: str) -> Architecture:
-    """From a name such as SiT-B/2 or jit_h16."""
+    """Parse a name such as SiT-B/2 or jit_h16."""
     name = re.sub(r"[-_/ ]", "", model.upper())
     if name == "MLP":
         return Architecture("MLP")
@@ -51,14 +53,16 @@ def architecture(model: str) -> Architecture:
 
 
 def configuration(model: str, *overrides: str, objective: str = "cafm") -> Config:
+    """Load the shipped recipe of a model's family at that model's size, without a warm-up."""
     family, size, patch = named = architecture(model)
     sizes = [f"{family}.size={size}", f"{family}.patch={patch}", f"Shards.size={named.side}"] if size else []
     return Config.load([FILES[family], f"gin/objectives/{objective}.gin"], [*sizes, "WARMUP=0", *overrides])
 
 
 class BenchTrainer:
-    """Those given one `pool` share their weights and optimizer state, so that several fit on one device.
+    """Takes single steps of either player on one fixed batch.
 
+    Trainers with the same `pool` share their weights and optimizer state, so that several fit on one device.
     The first fills the pool, and so must have every network that the others have.
     """
 
@@ -78,17 +82,18 @@ class BenchTrainer:
         self._share(pool)
 
     @property
-    def products(self) -> Precision:
-        """The precision that its matrix products really have: a CPU knows no TF32."""
+    def matmul_precision(self) -> Precision:
+        """The precision that its matrix products really have. A CPU has no TF32."""
         precision = self.trainer.run.precision
         return "float32" if precision == "tf32" and self.device.type == "cpu" else precision
 
     def step(self, player: str) -> None:
+        """Update one player."""
         with sdpa_kernel(SDPBackend.MATH) if self.math_attention else nullcontext():
             self.trainer.step(self.turns[player], [self.batch])
 
     def gradient(self, player: str) -> Tensor:
-        """Of one step, which is not applied."""
+        """Compute a player's gradient as one vector, without applying it."""
         owner: Any = self.trainer.players[player]
         owner.update = lambda *_: {}
         self.step(player)
@@ -98,10 +103,9 @@ class BenchTrainer:
         return gradient
 
     def peak_bytes(self) -> int:
+        """Measure the memory of the state, plus the most that a step adds to it."""
         resident = sum(tensor.nbytes for tensor in self.trainer.state().values())
-        return resident + max(
-            extra_bytes(partial(self.step, name), self.device) for name in self.trainer.players
-        )
+        return resident + max(extra_bytes(partial(self.step, name), self.device) for name in self.turns)
 
     def _first_turn(self, player: str) -> int:
         for step in range(self.trainer.run.steps):
@@ -114,7 +118,7 @@ class BenchTrainer:
             groups: dict[str, Any] = {
                 "weights": player.parameters,
                 "buffers": {plain_name(name): buffer for name, buffer in player.model.named_buffers()},
-                "average": player.ema_parameters,
+                "ema": player.ema_parameters,
                 **player.moments,
             }
             for kind, tensors in groups.items():

@@ -44,7 +44,7 @@ def test_each_player_is_stepped_under_any_schedule():
     assert updates == {"generator": 1, "discriminator": 0}
 
 
-def test_a_later_contestant_takes_every_tensor_from_the_pool():
+def test_a_later_trainer_takes_every_tensor_from_the_pool():
     pool = {}
     first, second = (
         BenchTrainer(configuration("SiT-S/4", *SMALL, *extra), 2, pool)
