@@ -40,7 +40,7 @@ class SpatialFrechet:
 
 @cafm.register("metric")
 class UnitFrechet:
-    """`unit_fd`: 100 × the Fréchet distance of features scaled to length 1, which contrast cannot buy."""
+    """`unit_fd`: 100 × the Fréchet distance of features of length 1. Higher contrast does not improve it."""
 
     needs = needs_reference = ("vectors",)
 
@@ -76,7 +76,7 @@ class InceptionScore:
         require(
             1 <= self.splits <= count, f"{count} samples cannot fill InceptionScore's {self.splits} splits."
         )
-        by_content = logits[logits.logsumexp(1).argsort()]
+        by_content = logits[logits.logsumexp(1).argsort()]  # so that the samples' order has no effect
         log_p = by_content[np.random.RandomState(SEED).permutation(count)].log_softmax(1)
         scores = []
         for split in log_p.tensor_split([i * count // self.splits for i in range(1, self.splits)]):
@@ -112,9 +112,9 @@ class KernelDistance:
 @cafm.register("metric")
 @dataclass
 class PrecisionRecall:
-    """The shares of samples inside some reference's ball (`precision`), and the reverse (`recall`).
+    """`precision` and `recall`: the share of samples near some real one, and of real ones near some sample.
 
-    A ball reaches the `neighbours`-th nearest other point of its own set, boundary included.
+    Near means no farther from a point than its `neighbours`-th nearest neighbour in its own set.
     """
 
     neighbours: int = 3
@@ -156,7 +156,7 @@ def _kernel(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _squared_distances(x: Tensor, y: Tensor, block: int = 512) -> Iterator[tuple[slice, Tensor]]:
-    """The matrix in blocks of rows, so that memory grows with the sets and not with their product."""
+    """‖x − y‖² in blocks of rows, so that memory grows with the sets and not with their product."""
     if x.shape[1] <= 16:  # in few dimensions, neighbours are closer than float32 resolves
         x, y = x.double(), y.double()
     lengths = y.square().sum(1)

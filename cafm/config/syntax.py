@@ -1,4 +1,4 @@
-"""Reads gin text, from files and from the command line, into bindings that remember where they were written."""
+"""Reads gin text, from files and the command line, into bindings that remember where they were written."""
 
 import io
 import re
@@ -94,7 +94,7 @@ class Import:
 
 
 def find_file(name: str | Path, naming: Path | None = None, origin: str = "--gin") -> Path:
-    """Find a gin file beside the file `naming` it, or else in the working directory, or else among the shipped."""
+    """Find a gin file: beside the file `naming` it, in the working directory, or among the shipped ones."""
     path, folder = Path(name).expanduser(), naming.parent if naming else Path()
     shipped = Path(*path.parts[1:]) if path.parts[:1] == ("gin",) else path
     candidates = [folder / path, path, SHIPPED / shipped]

@@ -74,7 +74,7 @@ def _geneval(file: Path) -> tuple[int, dict[str, str]]:
 
 
 def _dpg(file: Path) -> tuple[int, dict[str, str]]:
-    """The number of images and the scores. The file has a line of tiles' scores for each prompt, then a summary."""
+    """The number of images and the scores. The file has a line for each prompt, then a summary."""
     lines, _, summary = read_text(file).partition("L1 category scores:")
     found = dict(re.findall(r"^\s*(\w+|DPG-Bench score): (\d+(?:\.\d+)?)$", summary, re.MULTILINE))
     tiles = [scores.count(",") - 1 for scores in re.findall(r"\.png((?:, [\d.e-]+)+)$", lines, re.MULTILINE)]

@@ -1,4 +1,4 @@
-"""Results that are computed once and found again by the content that they came from."""
+"""Digests of content, and a cache of tensors that are stored under them."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def digest(*parts: object) -> str:
-    """Of tensors' content, and of anything else's text."""
+    """Compute the SHA-256 of tensors' content, and of any other part's text."""
     running = hashlib.sha256()
     for part in parts:
         if isinstance(part, Tensor):
@@ -35,7 +35,7 @@ def digest(*parts: object) -> str:
 
 
 def digest_of_files(paths: Sequence[Path]) -> str:
-    """Of the files' bytes, whatever their names. They are read again only if a size or date changes."""
+    """Compute a digest of the files' bytes, whatever their names. It is cached by their sizes and dates."""
     cached = CachedDigest("files", paths)
     if all(from_every_rank(known := cached.read())):
         return str(known)
@@ -45,8 +45,8 @@ def digest_of_files(paths: Sequence[Path]) -> str:
     return cached.write(digest(sum(from_every_rank(total))))
 
 
-def recall(key: str) -> dict[str, Tensor] | None:
-    """What `remember` stored, if every rank finds it whole: ranks that went different ways would hang."""
+def load(key: str) -> dict[str, Tensor] | None:
+    """Return what `save` stored, or None unless all ranks find it whole: they must take the same path."""
     tensors = None
     with suppress(OSError, SafetensorError), safe_open(_entry(key), "pt") as file:
         found = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -54,13 +54,14 @@ def recall(key: str) -> dict[str, Tensor] | None:
     return tensors if all(from_every_rank(tensors is not None)) else None
 
 
-def remember(key: str, tensors: Mapping[str, Tensor]) -> None:
+def save(key: str, tensors: Mapping[str, Tensor]) -> None:
+    """Store tensors from one process of each node. A cache that cannot be written gives only a warning."""
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return
     path, tensors = _entry(key), {name: tensor.contiguous().cpu() for name, tensor in tensors.items()}
     try:
         remove_partial_files(path.parent)
-        with replacing(path, private=True) as partial:  # features can give the data away
+        with replacing(path, private=True) as partial:  # features can reveal the data
             save_file(tensors, partial, {"checksum": checksum(tensors)})
     except (OSError, SafetensorError) as error:
         log.warning(

@@ -1,4 +1,4 @@
-"""Digests and settings that identify a model by its content, so that samples and scores can be matched to it."""
+"""Identifies a model by its content, so that stored samples and scores can be matched to it."""
 
 import ast
 import inspect
@@ -56,7 +56,7 @@ def identity_of(model: Model) -> list[Any]:
     for part in map(EncoderOptions, (model.decoder, model.conditioner)):
         if part.signature and part.weights_name and Path(part.weights_name).expanduser().is_dir():
             identity.append(part.signature())
-    return [*identity, code] if (code := _code_of_model(model)) else identity
+    return [*identity, code] if (code := code_of_model(model)) else identity
 
 
 def parts_of(model: Model) -> dict[str, str]:
@@ -68,7 +68,7 @@ def parts_of(model: Model) -> dict[str, str]:
         "interpolant": _settings(model.generator.interpolant),
         "codec": decoder,
         "conditioner": _settings(model.conditioner),
-        "your components' code": _code_of_model(model),
+        "your components' code": code_of_model(model),
     }
     return {name: digest(json.dumps(value, sort_keys=True, default=written)) for name, value in parts.items()}
 
@@ -89,6 +89,12 @@ def has_digest(model: Model, stored: str) -> bool:
         if value != parameters[name].default:
             return False
     return True
+
+
+def code_of_model(model: Model) -> str:
+    """Compute `code_of` for all the components that shape a model's samples."""
+    network, interpolant = model.generator.network, model.generator.interpolant
+    return code_of(network, interpolant, model.decoder, model.conditioner, model.sampling.sampler)
 
 
 def code_of(*components: Any) -> str:
@@ -127,11 +133,6 @@ def normalized_source(source: Path) -> str:
         return ast.unparse(ast.parse(source.read_bytes()))
     except (SyntaxError, ValueError):  # it is being edited
         return repr(source.read_bytes())
-
-
-def _code_of_model(model: Model) -> str:
-    network, interpolant = model.generator.network, model.generator.interpolant
-    return code_of(network, interpolant, model.decoder, model.conditioner, model.sampling.sampler)
 
 
 def _with_nested(values: Iterable[Any]) -> list[Any]:

@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -23,29 +23,48 @@ from cafm.utils.errors import require
 from cafm.utils.urls import shown
 
 
-class Part(NamedTuple):
+class SampleBatch(NamedTuple):
+    """Some samples, with their labels if they have any."""
+
     x: Tensor  # uint8 images (B, C, H, W), or floats
     labels: Tensor | None = None
 
 
+@runtime_checkable
+class ShardSource(Source, Protocol):
+    """A source that reads the shards at `path`, and can yield each of their samples exactly once."""
+
+    path: Any
+    once: Callable[..., Iterator[Any]]
+
+
 class Samples(ABC):
+    """A finite set of samples, which the ranks can read in shares."""
+
     name: str
     count: int
     shape: tuple[int, ...]
     batch: int = 256
-    files: Sequence[Path] = ()  # where the content lies
+    files: Sequence[Path] = ()  # that hold them, if any do
     protocol: dict[str, Any] | None = None  # how they were drawn, where that is known
     seed: int | None = None
     labels: Tensor | None = None  # where they are all in memory
     class_names: Sequence[str] = ()  # of the labels, where they are known
-    statistics: Mapping[str, Tensor] = MappingProxyType({})  # moments that a file holds ready
+    statistics: Mapping[str, Tensor] = MappingProxyType({})  # means and covariances that their file holds
 
-    @property
+    @cached_property
     def labelled(self) -> bool:
+        """Whether the batches have labels. A subclass that keeps none in memory sets this itself."""
         return self.labels is not None
+
+    @cached_property
+    def cacheable(self) -> bool:
+        """Whether `digest` changes with the samples, so that their features may be cached under it."""
+        return bool(self.files)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of the samples, found by reading one."""
         return next(self.read(Share(1, 1))).x.dtype
 
     @property
@@ -55,59 +74,66 @@ class Samples(ABC):
         return bool((x != x[:, :1]).any())
 
     @abstractmethod
-    def read(self, share: Share) -> Iterator[Part]:
-        """One part for each of the share's spans. For an empty span any sample will do, but not none."""
-
-    @property
-    def known_by_content(self) -> bool:
-        """Whether `digest` changes with the samples, so that their features may be cached under it."""
-        return bool(self.files)
+    def read(self, share: Share) -> Iterator[SampleBatch]:
+        """Yield a batch for each of the share's spans. For an empty span, yield any one sample."""
 
     def digest(self) -> str:
+        """Compute a digest that identifies the samples."""
         return digest(digest_of_files(self.files), self.shape, self.count)
 
-    def subset(self, count: int, reduce: Callable[[Tensor], Tensor]) -> Part:
-        """About `count` evenly spread samples in memory, after `reduce`. Every rank gets the same."""
+    def describe(self, rows: int) -> dict[str, Any]:
+        """Describe the samples as scores record a reference, of which they use at most `rows` features."""
+        count = self.count
+        return {"name": self.name, "count": count or None, "rows": min(count, rows), "digest": self.digest()}
+
+    def subset(self, count: int, reduce: Callable[[Tensor], Tensor]) -> SampleBatch:
+        """Load about `count` evenly spread samples, passed through `reduce`. Every rank gets the same."""
         stride = math.ceil(self.count / count)
         everything = self.read(Share(self.count, min(self.count, self.batch)))
-        parts = [Part(reduce(x[::stride]), None if y is None else y[::stride]) for x, y in everything]
+        parts = [SampleBatch(reduce(x[::stride]), None if y is None else y[::stride]) for x, y in everything]
         labels = [part.labels for part in parts if part.labels is not None]
-        return Part(torch.cat([part.x for part in parts]), torch.cat(labels) if labels else None)
+        return SampleBatch(torch.cat([part.x for part in parts]), torch.cat(labels) if labels else None)
+
+    def _batch(self, x: Tensor, rows: range) -> SampleBatch:
+        """The samples `x` with the labels of their rows."""
+        labels = None if self.labels is None else self.labels[rows.start : rows.stop]
+        return SampleBatch(x.contiguous(), labels)
 
 
-class Generated(Samples):
-    """Drawn on demand. Samples that are not finite are counted, since 8 bits would hide them."""
+class GeneratedSamples(Samples):
+    """A model's samples, drawn as they are read. It counts non-finite ones, which 8 bits would hide."""
 
     def __init__(self, model: Model, count: int, seed: int, batch: int | None, as_bytes: bool) -> None:
         self.model, self.count, self.batch, self.as_bytes = model, count, batch or model.batch, as_bytes
         self.seed: int = seed
-        self.name, self.protocol, self.broken = "the model", protocol_of(model), 0
+        self.name, self.protocol, self.non_finite = "the model", protocol_of(model), 0
         self.class_names = ConditionerOptions(model.conditioner).class_names
+        self.labelled = bool(model.conditioner.classes)
 
-    @property
-    def labelled(self) -> bool:
-        return bool(self.model.conditioner.classes)
-
-    def read(self, share: Share) -> Iterator[Part]:
+    def read(self, share: Share) -> Iterator[SampleBatch]:
+        """Draw the share's samples, as 8-bit images if `as_bytes`."""
         model = self.model
         conditions = model.sampling.conditions(model.conditioner, self.count, self.seed)
         for span in share.spans():
             indices = span or range(1)  # a sharded model needs every rank in every call
             asked = conditions[indices.start : indices.stop]
             x = model.sample_batch(asked, indices, self.seed)
-            sound = x.abs() < 1e15  # the squares of larger values overflow
-            self.broken += int((~sound[: len(span)]).flatten(1).any(1).sum())
+            finite = x.abs() < 1e15  # the squares of larger values overflow
+            self.non_finite += int((~finite[: len(span)]).flatten(1).any(1).sum())
             labels = torch.tensor(asked) if self.labelled else None
-            yield Part(model.sampling.to_bytes(x) if self.as_bytes else x.float().where(sound, 0), labels)
+            yield SampleBatch(
+                model.sampling.to_bytes(x) if self.as_bytes else x.float().where(finite, 0), labels
+            )
 
 
-class Sourced(Samples):
+class SourceSamples(Samples):
     """One epoch of a source in a fixed order, or `endless` samples of one that has no epochs."""
 
     def __init__(self, source: Source, endless: int, files: Sequence[Path] = ()) -> None:
         self.source, self.files, self.class_names = source, files, source.info.class_names
         self.name = shown(SourceOptions(source).name or written(source))
         self.shape, self.count = tuple(source.info.shape), source.info.count or endless
+        self.labelled = bool(source.info.classes)
         require(
             source.info.codec is None,
             f"{self.name} holds latents, but scores need images. Name the image folder, or shards of images.",
@@ -117,50 +143,46 @@ class Sourced(Samples):
             f"{self.name} holds images of several shapes. Name the image folder, or pack without --buckets.",
         )
 
-    @property
-    def labelled(self) -> bool:
-        return bool(self.source.info.classes)
-
-    def read(self, share: Share) -> Iterator[Part]:
+    def read(self, share: Share) -> Iterator[SampleBatch]:
+        """Read the share's samples from the source's first epoch."""
         cursor = Cursor(seed=0, batch=share.batch * share.ranks, rank=share.rank, ranks=share.ranks)
         with closing(self.source.batches(cursor)) as batches:
             for span in share.spans():
                 fields = next(batches)[: len(span) or 1]
-                yield Part(fields["x"], fields.get("label", None))
+                yield SampleBatch(fields["x"], fields.get("label", None))
 
     def digest(self) -> str:
+        """Compute a digest of the source's files, or else of its settings or its samples."""
         if self.files:
             return super().digest()
         if type(self.source).__module__.startswith("cafm."):  # its settings decide its samples
             return digest(written(self.source), self.count)
-        return self._content
+        return self._content_digest
 
     @cached_property
-    def _content(self) -> str:
-        """A user's source may read files that its settings only name."""
+    def _content_digest(self) -> str:
+        """Of every sample, since a user's source may read files that its settings only name."""
         return digest(*(digest(*part) for part in self.read(Share(self.count, self.batch))))
 
 
-class Streamed(Sourced):
+class StreamedSamples(SourceSamples):
     """Remote or compressed shards. They cannot be indexed, so every rank reads all and keeps its share."""
 
-    def __init__(self, shards: Any) -> None:
+    def __init__(self, shards: ShardSource) -> None:
         super().__init__(shards, 0)
-        self.once, self.count, self.content = shards.once, 0, ""
+        self.once, self.count, self.content, self.cacheable = shards.once, 0, "", True
         for fields in self.once():
             self.count += len(fields)
             self.content = digest(self.content, fields["x"], fields.get("label", None))
 
-    def read(self, share: Share) -> Iterator[Part]:
+    def read(self, share: Share) -> Iterator[SampleBatch]:
+        """Read all shards, and yield this rank's part of each batch."""
         batches = self.once(share.batch * share.ranks)
         for span in share.spans():
             start = share.rank * share.batch if span else 0
             fields = next(batches)[start : start + (len(span) or 1)]
-            yield Part(fields["x"], fields.get("label", None))
+            yield SampleBatch(fields["x"], fields.get("label", None))
 
     def digest(self) -> str:
+        """Return the digest of the samples, which were all read on opening."""
         return self.content
-
-    @property
-    def known_by_content(self) -> bool:
-        return True

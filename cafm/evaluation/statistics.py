@@ -9,7 +9,7 @@ from cafm.core.contracts.options import ExtractorOptions, MetricOptions
 from cafm.core.registry import make
 from cafm.evaluation.features import as_features
 from cafm.evaluation.samples import Samples
-from cafm.evaluation.scorer import INCEPTION_WIDTH, describe_reference, scores_of
+from cafm.evaluation.scorer import INCEPTION_WIDTH, apply_metrics
 from cafm.evaluation.scores import Scores
 from cafm.utils.errors import require
 
@@ -24,15 +24,14 @@ def compare_statistics(
     rows: int,
     device: torch.device,
 ) -> Scores | None:
-    """None if the scores need more than the statistics that both files hold."""
-    shared = [
-        name for name in DISTANCES if all(f"{name}.mean" in side.statistics for side in (samples, reference))
-    ]
+    """Score one file's statistics against another's. Return None if the scores need more than both hold."""
+    sides = samples, reference
+    shared = [name for name in DISTANCES if all(f"{name}.mean" in side.statistics for side in sides)]
     enough = all(_needs_only(metric, shared) for metric in metrics) if metrics else not samples.count
     if "moments" not in shared or not enough or ExtractorOptions(extractor).fit:
         return None
     for name in shared:
-        ours, theirs = (len(side.statistics[f"{name}.mean"]) for side in (samples, reference))
+        ours, theirs = (len(side.statistics[f"{name}.mean"]) for side in sides)
         require(
             ours == theirs,
             f"{samples.name} has statistics of {ours} features, but {reference.name} of {theirs}. "
@@ -42,22 +41,17 @@ def compare_statistics(
     if extractor is None and inception:
         extractor = make("Inception")
     distance = ExtractorOptions(extractor).distance
-    if inception != (distance == "fid"):  # they are not that extractor's
+    if inception != (distance == "fid"):  # the statistics are another extractor's
         return None
-    for side in (samples, reference):
+    for side in sides:
         finite = all(tensor.isfinite().all() for tensor in side.statistics.values())
         require(finite, f"The statistics in {side.name} are not all finite.")
-    generated, real = (
-        as_features(side.statistics, side.count or None, distance, device) for side in (samples, reference)
-    )
-    return scores_of(
-        samples,
-        metrics or [make(DISTANCES[name]) for name in shared],
-        generated,
-        real,
-        {"name": type(extractor).__name__ if extractor else "unknown", "settings": "", "digest": ""},
-        describe_reference(reference, rows),
-        device,
+    generated, real = (as_features(side.statistics, side.count, distance, device) for side in sides)
+    metrics = metrics or [make(DISTANCES[name]) for name in shared]
+    values, origins = apply_metrics(metrics, generated, real, device)
+    record = {"name": type(extractor).__name__ if extractor else "unknown", "settings": "", "digest": ""}
+    return Scores(
+        values, generated.count, samples.protocol, record, reference.describe(rows), origins, samples.seed
     )
 
 

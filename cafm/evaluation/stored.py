@@ -9,14 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
 from numpy.lib import format as npy
 
 from cafm.core.contracts.data import Source
-from cafm.core.registry import find, make
+from cafm.core.registry import make
 from cafm.data import images
 from cafm.data.locate import BUILT_IN, locate, require_present
 from cafm.data.packing import folders
@@ -24,7 +24,7 @@ from cafm.data.packing.arrays import arrays_in
 from cafm.data.packing.classes import number_classes
 from cafm.data.packing.sources import holds_shards
 from cafm.data.workers import default_workers
-from cafm.evaluation.samples import Part, Samples, Sourced, Streamed
+from cafm.evaluation.samples import SampleBatch, Samples, ShardSource, SourceSamples, StreamedSamples
 from cafm.evaluation.sampling.record import ARCHIVE, IMAGES, SamplingRecord
 from cafm.evaluation.sampling.record import NAME as RECORD
 from cafm.models import pipelines, torch_files
@@ -45,9 +45,13 @@ STATISTICS = {
 
 
 def open_samples(what: SampleLocation, size: int | None, channels: int | None, endless: int) -> Samples:
-    """Image files and foreign shards are cropped to `size` and converted to `channels`. Arrays never are."""
+    """Open stored samples, or a source. Of a source without epochs, `endless` samples are taken.
+
+    Image files and shards without a manifest are cropped to `size` and converted to `channels`.
+    Arrays never are.
+    """
     if isinstance(what, Source):
-        return _shards(what) if isinstance(what, find("Shards").cls) else Sourced(what, endless)
+        return _from_shards(what) if isinstance(what, ShardSource) else SourceSamples(what, endless)
     what = str(what) if isinstance(what, Path) else what
     require(
         isinstance(what, Sequence) and all(isinstance(part, str) for part in what),
@@ -65,26 +69,32 @@ def open_samples(what: SampleLocation, size: int | None, channels: int | None, e
         path = Path(what).expanduser()
         require(not _is_run(path), f"{path} is the folder of a run or a study, where samples are needed.")
         if path.suffix.lower() == ".npz":
-            return Archive(path)
+            return NpzSamples(path)
         if os.path.isdir(path) and not holds_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
             record = SamplingRecord.read(path)
-            return _sampled(path, record, size, channels) if record else FolderSamples(path, size, channels)
+            return (
+                _from_sampling_job(path, record, size, channels)
+                if record
+                else FolderSamples(path, size, channels)
+            )
         require_present(what)
     location, shards = locate(what), partial(make, "Shards", path=what, channels=channels)
-    if location.manifest:  # their size is settled, and is compared with the samples' later
-        return _shards(shards())
+    if location.manifest:  # packed shards are never cropped; the scorer compares their size with the samples'
+        return _from_shards(shards())
     if not location.remote:
         with suppress(UsageError):  # any other fault comes up again below
-            return _shards(shards(size=size))
-    return _shards(shards(size=size, classes=0))  # few scores need labels, and these cannot be numbered
+            return _from_shards(shards(size=size))
+    return _from_shards(
+        shards(size=size, classes=0)
+    )  # the labels cannot be numbered, and few scores need them
 
 
-def _shards(source: Any) -> Samples:
+def _from_shards(source: ShardSource) -> Samples:
     require(source.path is not None, "Set Evaluation.reference, or DATA, to the real samples.")
     location = locate(source.path)
-    if location.seekable or source.name in BUILT_IN:
-        return Sourced(source, 0, [Path(shard.name) for shard in location.shards])
-    return Streamed(source)
+    if location.seekable or str(source.path) in BUILT_IN:
+        return SourceSamples(source, 0, [Path(shard.name) for shard in location.shards])
+    return StreamedSamples(source)
 
 
 def is_model(path: Path) -> bool:
@@ -98,13 +108,15 @@ def _is_run(path: Path) -> bool:
     return any(os.path.exists(path / name) for name in (MODEL_FILE, "config.gin"))  # noqa: PTH110
 
 
-def _sampled(folder: Path, record: SamplingRecord, size: int | None, channels: int | None) -> Samples:
+def _from_sampling_job(
+    folder: Path, record: SamplingRecord, size: int | None, channels: int | None
+) -> Samples:
     """What `cafm sample` wrote, with the protocol that it recorded."""
     require(record.format != "grid", f"{folder} holds only a grid. Sample with --format png or --format npz.")
     require(record.finished, f"{folder} is unfinished. Repeat its `cafm sample` command to finish it.")
     samples: Samples
     if record.format == "npz":
-        samples = Archive(folder / ARCHIVE)
+        samples = NpzSamples(folder / ARCHIVE)
     else:
         samples = FolderSamples(folder / IMAGES, size, channels)
         samples.labels = None if record.labels is None else torch.tensor(record.labels)
@@ -116,8 +128,8 @@ def _sampled(folder: Path, record: SamplingRecord, size: int | None, channels: i
     return samples
 
 
-def _require_nothing_drawn(root: Path, subfolders: set[str]) -> None:
-    """A model's samples or previews below a folder of images would be counted among them."""
+def _require_no_model_output(root: Path, subfolders: set[str]) -> None:
+    """Refuse a model's samples or previews below a folder of images, which would count as real ones."""
     places = {place for below in map(Path, subfolders) for place in (below, *below.parents)}
     for name in sorted(places - {Path()}):
         require(
@@ -142,7 +154,7 @@ class FolderSamples(Samples):
             f"{folder} holds IDX files. Make shards of them with: cafm pack {folder} OUT",
         )
         require(items, f"{folder} holds no images, shards or model.")
-        _require_nothing_drawn(folder, {item.name.rpartition("/")[0] for item in items})
+        _require_no_model_output(folder, {item.name.rpartition("/")[0] for item in items})
         self.name, self.count, self.size = str(folder), len(items), size
         self.files = [folder / item.name for item in items]
         if len(classes := [item.label for item in items if item.label is not None]) == len(items):
@@ -152,12 +164,13 @@ class FolderSamples(Samples):
         grey = all(image.mode == "L" for image in spread)
         self.shape = (channels or (1 if grey else 3), spread[0].height, spread[0].width)
 
-    def read(self, share: Share) -> Iterator[Part]:
+    def read(self, share: Share) -> Iterator[SampleBatch]:
+        """Decode the share's image files."""
         with ThreadPoolExecutor(default_workers()) as pool:  # Pillow releases the interpreter's lock
             for span in share.spans():
-                rows = slice(span.start, span.stop) if span else slice(1)
-                x = torch.from_numpy(np.stack(list(pool.map(self._pixels, self.files[rows]))))
-                yield Part(x.contiguous(), None if self.labels is None else self.labels[rows])
+                rows = span or range(1)
+                pixels = list(pool.map(self._pixels, self.files[rows.start : rows.stop]))
+                yield self._batch(torch.from_numpy(np.stack(pixels)), rows)
 
     def _pixels(self, path: Path) -> np.ndarray:
         pixels = images.to_array(self._image(path), self.shape[0])
@@ -175,7 +188,7 @@ class FolderSamples(Samples):
             raise UsageError(f"{path} cannot be scored: {error}. Remove or replace it.") from error
 
 
-class Archive(Samples):
+class NpzSamples(Samples):
     """ADM's layout: samples in `arr_0`, images with channels last; labels in `arr_1`; `mu`, `sigma`, ...
 
     The samples are streamed, since 50,000 images take 10 GB. Without them, `count` is 0.
@@ -185,30 +198,26 @@ class Archive(Samples):
         self.path, self.name, self.count, self.shape = path, str(path), 0, ()
         self.files = [path]
         with self._errors(), zipfile.ZipFile(path), np.load(path, allow_pickle=False) as arrays:
-            self.statistics = {
-                STATISTICS[k]: torch.from_numpy(arrays[k].astype(np.float64))
-                for k in STATISTICS
-                if k in arrays
-            }
+            found = {name: arrays[key] for key, name in STATISTICS.items() if key in arrays}
+            self.statistics = {name: torch.from_numpy(x.astype(np.float64)) for name, x in found.items()}
             require(
                 "arr_0" in arrays or "mu" in arrays,
                 f"{path} has neither samples (arr_0) nor statistics (mu, sigma), but: {', '.join(arrays)}.",
             )
             if "arr_0" in arrays:
-                self._describe()
+                self._read_shape()
             if "arr_1" in arrays and (labels := arrays["arr_1"]).shape == (self.count,):
                 self.labels = torch.from_numpy(labels.astype(np.int64))
-        for name in {name.partition(".")[0] for name in self.statistics}:
-            mean, covariance = (self.statistics.get(f"{name}.{part}") for part in ("mean", "covariance"))
+        shapes = {name: tuple(tensor.shape) for name, tensor in self.statistics.items()}
+        for name in {name.partition(".")[0] for name in shapes}:
+            mean = shapes.get(f"{name}.mean", ())
             require(
-                mean is not None
-                and covariance is not None
-                and covariance.shape == (*mean.shape, *mean.shape)
-                and mean.ndim == 1,
+                len(mean) == 1 and shapes.get(f"{name}.covariance") == (*mean, *mean),
                 f"{path} needs each mean (mu) as a vector, with a square covariance (sigma) of its size.",
             )
 
-    def read(self, share: Share) -> Iterator[Part]:
+    def read(self, share: Share) -> Iterator[SampleBatch]:
+        """Read the share's rows of `arr_0`, with images turned to channels first."""
         with self._errors(), self._opened() as (file, shape, dtype):
             start, each = file.tell(), math.prod(shape[1:]) * dtype.itemsize
             for span in share.spans():
@@ -217,11 +226,9 @@ class Archive(Samples):
                 array = np.frombuffer(file.read(len(rows) * each), dtype).reshape(len(rows), *shape[1:])
                 x = torch.from_numpy(array.astype(np.uint8 if dtype == np.uint8 else np.float32))
                 x = x.permute(0, 3, 1, 2) if self.channels_last else x.reshape(len(x), *self.shape)
-                yield Part(
-                    x.contiguous(), None if self.labels is None else self.labels[rows.start : rows.stop]
-                )
+                yield self._batch(x, rows)
 
-    def _describe(self) -> None:
+    def _read_shape(self) -> None:
         with self._opened() as (_, shape, dtype):
             require(
                 len(shape) >= 2 and (dtype == np.uint8 or dtype.kind == "f"),
@@ -242,6 +249,7 @@ class Archive(Samples):
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype]]:
+        """The array of samples as a file at its first value, with its shape and type."""
         with zipfile.ZipFile(self.path) as archive, archive.open("arr_0.npy") as file:
             header = (
                 npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0

@@ -1,4 +1,4 @@
-"""Dividing numbered samples among ranks."""
+"""Divides numbered samples among ranks, and combines the ranks' results."""
 
 import logging
 import math
@@ -23,19 +23,19 @@ class Share:
 
     @classmethod
     def of(cls, count: int, batch: int) -> "Share":
-        """This process's share, in even batches of at most `batch`."""
+        """Return this process's share, in batches of equal size and at most `batch` samples."""
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         rounds = math.ceil(count / (batch * ranks))
         return cls(count, math.ceil(count / (rounds * ranks)), rank, ranks)
 
     def spans(self) -> list[range]:
-        """Equally many on every rank, so the last may be empty."""
+        """List the samples in each of this rank's batches. Ranks have equally many, so some may be empty."""
         starts = (start + self.rank * self.batch for start in range(0, self.count, self.batch * self.ranks))
         return [range(start, min(start + self.batch, self.count)) for start in starts]
 
 
 def from_every_rank(value: Value) -> list[Value]:
-    """Each rank's small value, in order. It also makes the ranks wait for each other."""
+    """Gather a small value from every rank, in their order. The ranks wait for each other here."""
     if not dist.is_initialized():
         return [value]
     values = [value] * dist.get_world_size()
@@ -44,14 +44,14 @@ def from_every_rank(value: Value) -> list[Value]:
 
 
 def summed(tensor: Tensor) -> Tensor:
-    """The sum over ranks, in place."""
+    """Sum a tensor over all ranks, in place."""
     if dist.is_initialized():
         dist.all_reduce(tensor)
     return tensor
 
 
 def progress(description: str, total: int, done: int = 0) -> tqdm:
-    """A bar that appears only on the first rank, and only for work that takes a while."""
+    """Open a progress bar that appears only on the first rank, and only for work that takes a while."""
     quiet = not logging.getLogger("cafm").isEnabledFor(logging.INFO)
     return tqdm(
         desc=description, total=total, initial=done, unit="sample", delay=2, leave=False, disable=quiet

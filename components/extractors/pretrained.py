@@ -1,4 +1,4 @@
-"""The published feature spaces. Missing weights are an error: no other network ever stands in."""
+"""The published feature extractors. Missing weights are an error: no other network replaces them."""
 
 import io
 import sys
@@ -22,12 +22,15 @@ BATCH = 32
 
 
 class _Pretrained:
+    """Runs a subclass's `outputs` on 8-bit RGB images, a few at a time."""
+
     network: Any
     weights: Any
     size: int  # of the images that the network sees
 
     @cached_property
     def digest(self) -> str:
+        """Identifies the weights and the image size."""
         return cache.digest(type(self).__name__, self.size, *self.network.state_dict().values())
 
     def __post_init__(self) -> None:
@@ -44,6 +47,7 @@ class _Pretrained:
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
+        """Compute the features of uint8 images (B, 3, H, W)."""
         raise NotImplementedError
 
 
@@ -59,6 +63,7 @@ class Inception(_Pretrained):
 
     @cached_property
     def network(self) -> nn.Module:
+        """The network, loaded on first use."""
         fidelity = import_extra(
             "torch_fidelity.feature_extractor_inceptionv3",
             "evaluation",
@@ -92,6 +97,7 @@ class Inception(_Pretrained):
             ) from error
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
+        """Compute the pooled features, the logits, and the spatial features of sFID."""
         seen: list[Tensor] = []
         layer = self.network.get_submodule("Mixed_6d.branch1x1")  # TensorFlow's mixed_6/conv
         with layer.register_forward_hook(lambda _layer, _inputs, output: seen.append(output)):
@@ -122,6 +128,7 @@ class DINOv2(_Pretrained):
 
     @cached_property
     def network(self) -> nn.Module:
+        """The network, loaded on first use."""
         transformers = import_extra("transformers", "evaluation")
         transformers.logging.disable_progress_bar()
         remedy = (
@@ -141,10 +148,13 @@ class DINOv2(_Pretrained):
                 f"DINOv2's weights {self.weights} could not be loaded ({reason}). {remedy}"
             ) from error
         fits = network.config.model_type == "dinov2" and not report["missing_keys"]
-        require(fits, f"{self.weights} does not hold a whole DINOv2. {remedy}")  # the rest would be random
+        require(
+            fits, f"{self.weights} does not hold a whole DINOv2. {remedy}"
+        )  # what it lacks would be random
         return network.eval()
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
+        """Resize and normalize the images, and compute their class tokens."""
         pictures = (Image.fromarray(pixels) for pixels in images.permute(0, 2, 3, 1).cpu().numpy())
         size = (self.size, self.size)
         resized = np.stack(

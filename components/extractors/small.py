@@ -47,6 +47,7 @@ class Classifier:
         require(least >= 1, "Classifier's features, steps, examples and size must be at least 1.")
 
     def fit(self, reference: Samples) -> None:
+        """Train the network on the reference, or load it from the cache."""
         require(
             reference.labelled,
             f"Classifier learns from the reference's labels, but {reference.name} has none. "
@@ -54,31 +55,31 @@ class Classifier:
         )
         places = (file.parts[-2:] for file in reference.files)  # an image's class is in its path
         key = cache.digest(self, reference.digest(), reference.labels, *places)
-        blank = self._reduced(torch.zeros(1, *reference.shape))
+        blank = self._downscaled(torch.zeros(1, *reference.shape))
         with seeded(CPU, "classifier"):
-            if reference.known_by_content and (stored := cache.recall(key)):
+            if reference.cacheable and (stored := cache.load(key)):
                 self.network = self._network(blank, classes=len(stored["1.bias"]))
                 self.network.load_state_dict(stored)
             else:
-                x, labels = reference.subset(self.examples, self._reduced)
+                x, labels = reference.subset(self.examples, self._downscaled)
                 assert labels is not None
                 require(
                     labels.min() >= 0, f"{reference.name} has negative labels. Number the classes from 0."
                 )
                 self.network = self._network(blank, classes=int(labels.max()) + 1)
                 self._train(x, labels)
-                if reference.known_by_content:
-                    cache.remember(key, self.network.state_dict())
+                if reference.cacheable:
+                    cache.save(key, self.network.state_dict())
         self.digest = cache.digest(self.size, *self.network.state_dict().values())
 
     def __call__(self, samples: Tensor) -> dict[str, Tensor]:
         require(hasattr(self, "network"), "Classifier has not been fitted. Use it through an Evaluation.")
         body, head = self.network.to(samples.device)
-        vectors = body(self._reduced(samples))
+        vectors = body(self._downscaled(samples))
         logits = head(vectors)
         return {"vectors": vectors, "logits": logits, "predictions": logits.argmax(1)}
 
-    def _reduced(self, samples: Tensor) -> Tensor:
+    def _downscaled(self, samples: Tensor) -> Tensor:
         x = _floats(samples)
         if x.ndim != 4:
             return x.flatten(1)
@@ -117,7 +118,7 @@ def _floats(samples: Tensor) -> Tensor:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """Sums split among threads round differently, and the weights would depend on the number of cores."""
+    """Use one thread. Sums split among several round differently, so weights would depend on the cores."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

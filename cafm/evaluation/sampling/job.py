@@ -36,7 +36,10 @@ def write_samples(
     seed: int = 0,
     batch: int | None = None,
 ) -> Path:
-    """Gives the path of the result. Repeating a call draws only the samples that the folder lacks."""
+    """Draw a sample for each condition, and return the path of the result.
+
+    Repeating a call draws only the samples that the folder lacks.
+    """
     images, count = is_image(model.sample_shape), len(conditions)
     format = format or ("png" if images else "npz")
     require(images or format == "npz", "This model's samples are not images. Use --format npz.")
@@ -50,7 +53,7 @@ def write_samples(
         format=format,
         count=count,
         seed=seed,
-        protocol=protocol_of(model) | _chosen(model, conditions, seed),
+        protocol=protocol_of(model) | _chosen_labels(model, conditions, seed),
         conditions=digest(*conditions) if labels is None else digest(labels),
         labels=None if labels is None else labels.tolist(),
         class_names=list(ConditionerOptions(model.conditioner).class_names),
@@ -59,15 +62,15 @@ def write_samples(
     store = ImageStore(folder, record) if format == "png" else ArchiveStore(folder, record)
     world.on_first(lambda: _require_ours(folder))
     with exclusive(folder, world):
-        missing = world.on_first(lambda: _claim(folder, record, store, model))
+        missing = world.on_first(lambda: _resume(store, model))
         if missing is not None:
             world.together(lambda: _draw(model, conditions, missing, store, batch or model.batch, images))
-            world.on_first(lambda: _finish(folder, record, store, images, conditions))
+            world.on_first(lambda: _finish(store, images, conditions))
     return store.result
 
 
-def _chosen(model: Model, conditions: Sequence[Condition], seed: int) -> dict[str, str]:
-    """Scores of hand-picked classes must not pass for the protocol's."""
+def _chosen_labels(model: Model, conditions: Sequence[Condition], seed: int) -> dict[str, str]:
+    """Mark conditions that the user chose, so that their scores do not pass for the protocol's."""
     usual = model.sampling.conditions(model.conditioner, len(conditions), seed)
     return {} if list(conditions) == usual else {"labels": f"chosen {digest(*conditions)[:12]}"}
 
@@ -79,20 +82,20 @@ def _require_ours(folder: Path) -> None:
     )
 
 
-def _claim(folder: Path, record: SamplingRecord, store: Store, model: Model) -> list[int] | None:
-    """The indices that are still to be drawn, or None if all is done."""
+def _resume(store: Store, model: Model) -> list[int] | None:
+    """Check what the folder holds. Return the indices still to be drawn, or None if the job is complete."""
+    folder, record = store.folder, store.record
     remove_partial_files(folder)
-    # A job that failed before its first sample leaves only its record, which must not bar a corrected one.
-    if (earlier := SamplingRecord.read(folder)) and any(
-        p.name != NAME and p.is_file() for p in folder.rglob("[!.]*")
-    ):
+    # A job that failed before its first sample leaves only its record, which another job may replace.
+    earlier = SamplingRecord.read(folder)
+    if earlier and any(path.name != NAME and path.is_file() for path in folder.rglob("[!.]*")):
         changed = _differences(earlier, record, model)
         require(
             not changed, f"{folder} holds samples that differ in: {', '.join(changed)}. Choose another --out."
         )
         store.discard_damaged()
         if earlier.finished and store.complete():
-            store.clear_up()
+            store.clean_up()
             log.info("%s is already complete.", folder)
             return None
     missing = store.missing()
@@ -107,9 +110,10 @@ def _claim(folder: Path, record: SamplingRecord, store: Store, model: Model) -> 
 
 
 def _differences(earlier: SamplingRecord, record: SamplingRecord, model: Model) -> list[str]:
-    """What makes them different jobs. What an older version did not record cannot differ."""
+    """The settings in which two jobs differ. What an older version did not record is ignored."""
     old, new = (asdict(r) | r.protocol | r.parts for r in (earlier, record))
     ignored = {"finished", "parts"}
+    # The decoder is compared by its weights if both record them, and otherwise by its name.
     ignored.add("decoder" if DECODER_WEIGHTS in old and DECODER_WEIGHTS in new else DECODER_WEIGHTS)
     if not earlier.parts:
         ignored |= record.parts.keys()
@@ -137,14 +141,13 @@ def _draw(
             bar.update(min(len(span) * share.ranks, len(conditions) - bar.n))
 
 
-def _finish(
-    folder: Path, record: SamplingRecord, store: Store, images: bool, conditions: Sequence[Condition]
-) -> None:
-    lacking = store.missing()
+def _finish(store: Store, images: bool, conditions: Sequence[Condition]) -> None:
+    """Write the grid, the list of prompts and the result, and then record the job as finished."""
+    folder, record, lacking = store.folder, store.record, store.missing()
     require(not lacking, f"{folder} lacks {len(lacking)} samples. All ranks must write to one shared folder.")
-    # A grid or a list that is there is either this job's already, or the user's.
+    # An existing grid or list of prompts stays: it is either this job's or the user's.
     if images and not (folder / GRID).exists():
-        shown, columns = _layout(record)
+        shown, columns = _grid_layout(record)
         with replacing(folder / GRID) as partial:
             grid(store.read(shown), columns).save(partial)
     prompted = record.labels is None and all(isinstance(condition, str) for condition in conditions)
@@ -153,10 +156,10 @@ def _finish(
         write_text(folder / PROMPTS, "".join(f"{line}\n" for line in lines))
     store.finish()
     replace(record, finished=True).write(folder)
-    store.clear_up()
+    store.clean_up()
 
 
-def _layout(record: SamplingRecord) -> tuple[range, int | None]:
+def _grid_layout(record: SamplingRecord) -> tuple[range, int | None]:
     """Which samples the grid shows, and in how many columns: one for each class, where a few take turns."""
     count = record.count if record.format == "grid" else min(record.count, GRID_SAMPLES)
     labels = record.labels or []

@@ -1,4 +1,4 @@
-"""The file in which a folder of samples says how they were drawn."""
+"""`sampling.json`, which records how the samples in a folder were drawn."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -17,6 +17,8 @@ Format = Literal["grid", "png", "npz"]
 
 @dataclass(frozen=True)
 class SamplingRecord:
+    """The content of `sampling.json`. A job may resume in a folder only if its record is the same."""
+
     model: str  # a digest of the weights and of how they are used
     format: Format
     count: int
@@ -29,10 +31,12 @@ class SamplingRecord:
     parts: dict[str, str] = field(default_factory=dict)  # digests of the model's other parts; since version 2
 
     def write(self, folder: Path) -> None:
+        """Write the record into a folder of samples."""
         write_text(folder / NAME, json.dumps({"version": VERSION, **asdict(self)}) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> "SamplingRecord | None":
+        """Read a folder's record, or return None if it has none."""
         if not (path := folder / NAME).is_file():
             return None
         try:

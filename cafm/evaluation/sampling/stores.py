@@ -27,32 +27,38 @@ from cafm.utils.pictures import picture
 
 
 class Store(ABC):
+    """Keeps a job's samples in its folder. `result` is the file or folder that the user gets."""
+
     result: Path
 
     def __init__(self, folder: Path, record: SamplingRecord) -> None:
         self.folder, self.record = folder, record
 
     @abstractmethod
-    def missing(self) -> list[int]: ...
+    def missing(self) -> list[int]:
+        """List the indices of the samples that are not stored yet."""
 
     @abstractmethod
-    def add(self, indices: Sequence[int], samples: Tensor) -> None: ...
+    def add(self, indices: Sequence[int], samples: Tensor) -> None:
+        """Store the samples with these indices. Several ranks may do so at once."""
 
     @abstractmethod
-    def read(self, indices: Sequence[int]) -> Tensor: ...
+    def read(self, indices: Sequence[int]) -> Tensor:
+        """Read stored samples back, before `clean_up`."""
 
     @abstractmethod
     def discard_damaged(self) -> None:
         """Remove stored samples that are no longer whole, so that they are drawn again."""
 
     def finish(self) -> None:  # noqa: B027
-        """Called once all samples are there."""
+        """Assemble the result, once all samples are stored."""
 
-    def clear_up(self) -> None:  # noqa: B027
-        """Called once the job is recorded as finished."""
+    def clean_up(self) -> None:  # noqa: B027
+        """Remove intermediate files, once the job is recorded as finished."""
 
-    @abstractmethod
-    def complete(self) -> bool: ...
+    def complete(self) -> bool:
+        """Tell whether the result of a finished job is still there."""
+        return not self.missing()
 
 
 class ImageStore(Store):
@@ -63,10 +69,12 @@ class ImageStore(Store):
         self.result = folder / IMAGES
 
     def missing(self) -> list[int]:
+        """List the indices that have no file."""
         present = {path.name for path in self.result.glob("*.png")}
         return [i for i in range(self.record.count) if self._name(i) not in present]
 
     def add(self, indices: Sequence[int], samples: Tensor) -> None:
+        """Write a PNG file for each sample."""
         threads = max(default_workers(), 4)  # much of the time is waiting for the disk
         names = [self._name(index) for index in indices]
         # One scratch folder serves the batch: one for each image would double the time on disk.
@@ -74,19 +82,15 @@ class ImageStore(Store):
             list(pool.map(self._write, (scratch / name for name in names), samples))
 
     def read(self, indices: Sequence[int]) -> Tensor:
-        pixels = np.stack(
-            [np.atleast_3d(np.asarray(Image.open(self.result / self._name(i)))) for i in indices]
-        )
-        return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+        """Decode the samples' files."""
+        pixels = [np.atleast_3d(np.asarray(Image.open(self.result / self._name(i)))) for i in indices]
+        return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
 
     def discard_damaged(self) -> None:
-        paths = (self.result / self._name(i) for i in range(self.record.count))
-        for path in paths:
+        """Delete the files that fail their checksums."""
+        for path in (self.result / self._name(i) for i in range(self.record.count)):
             if path.is_file() and not _is_whole_image(path):
                 path.unlink()
-
-    def complete(self) -> bool:
-        return not self.missing()
 
     def _write(self, partial: Path, sample: Tensor) -> None:
         picture(sample).save(partial)
@@ -108,9 +112,11 @@ class ArchiveStore(Store):
         self.result = folder / (GRID if record.format == "grid" else ARCHIVE)
 
     def missing(self) -> list[int]:
+        """List the indices that no part holds."""
         return sorted(set(range(self.record.count)).difference(*self._parts()))
 
     def add(self, indices: Sequence[int], samples: Tensor) -> None:
+        """Write a part for each run of consecutive indices."""
         # Within a run of consecutive indices, index − row is constant.
         for _, group in groupby(range(len(indices)), lambda row: indices[row] - row):
             rows = list(group)
@@ -120,9 +126,11 @@ class ArchiveStore(Store):
                 partial.write_bytes(content.getbuffer())
 
     def read(self, indices: Sequence[int]) -> Tensor:
+        """Read samples from the parts."""
         return torch.from_numpy(np.stack(list(map(self._reader(), indices))))
 
     def finish(self) -> None:
+        """Stream the parts into the archive. A job that wants only the grid has none."""
         if self.record.format == "grid":
             return
         order, labels, read = np.arange(self.record.count), self.record.labels, self._reader()
@@ -130,48 +138,50 @@ class ArchiveStore(Store):
             # ADM's Inception Score splits the samples as they come, and would be far too low on sorted ones.
             np.random.RandomState(0).shuffle(order)
         small_arrays = {"index": order, **({"arr_1": np.array(labels)[order]} if labels else {})}
-        first = _as_stored(read(0))
+        first = _channels_last(read(0))
         header = {"descr": first.dtype.str, "fortran_order": False, "shape": (len(order), *first.shape)}
         with replacing(self.result) as partial, zipfile.ZipFile(partial, "w") as archive:
             with archive.open("arr_0.npy", "w", force_zip64=True) as file:
                 npy.write_array_header_1_0(file, header)
                 for index in order.tolist():
-                    file.write(_as_stored(read(index)).tobytes())
+                    file.write(_channels_last(read(index)).tobytes())
             for name, values in small_arrays.items():
                 with archive.open(f"{name}.npy", "w") as file:
                     npy.write_array(file, values)
 
     def discard_damaged(self) -> None:
+        """Delete damaged parts. A damaged result is an error, since it may be the user's file."""
         for run, path in self._parts().items():
             if not _is_whole_part(path, len(run)):
                 path.unlink()
         if self.result.is_file() and not self._parts():
+            is_whole = _is_whole_image if self.record.format == "grid" else zipfile.is_zipfile
             require(
-                _is_whole_image(self.result)
-                if self.record.format == "grid"
-                else zipfile.is_zipfile(self.result),
+                is_whole(self.result),
                 f"{self.result} is damaged, or is not from this job. Delete it to draw its samples again.",
             )
 
-    def clear_up(self) -> None:
+    def clean_up(self) -> None:
+        """Delete the parts."""
         for path in self._parts().values():
             path.unlink()
         with suppress(OSError):  # it stays if it holds anything else
             (self.folder / self.PARTS).rmdir()
 
     def complete(self) -> bool:
+        """Tell whether the result exists."""
         return self.result.is_file()
 
     def _parts(self) -> dict[range, Path]:
         """Each part's indices and its file, in order."""
-        matches = (
-            (self.PART.fullmatch(path.name), path) for path in (self.folder / self.PARTS).glob("*.npy")
-        )
-        parts = ((range(int(match[1]), int(match[2])), path) for match, path in matches if match)
+        parts = []
+        for path in (self.folder / self.PARTS).glob("*.npy"):
+            if match := self.PART.fullmatch(path.name):
+                parts.append((range(int(match[1]), int(match[2])), path))
         return dict(sorted(parts, key=lambda part: part[0].start))
 
     def _reader(self) -> Callable[[int], np.ndarray]:
-        """Reads one sample without loading, or mapping, the rest of its part."""
+        """A function that reads one sample without loading, or mapping, the rest of its part."""
         paths = self._parts()
         runs, starts = list(paths), [run.start for run in paths]
         like = np.load(paths[runs[0]], mmap_mode="r")[0]
@@ -186,7 +196,7 @@ class ArchiveStore(Store):
 
 
 def _is_whole_image(path: Path) -> bool:
-    """A PNG file has checksums of its own."""
+    """Verify a PNG file by its own checksums."""
     content = io.BytesIO(path.read_bytes())
     try:
         Image.open(content).verify()
@@ -198,6 +208,7 @@ def _is_whole_image(path: Path) -> bool:
 
 
 def _is_whole_part(path: Path, count: int) -> bool:
+    """Verify a part by the checksum in its name. An old one must have its length, and no zeroed sample."""
     content, checksum = path.read_bytes(), path.stem.split("-")[2:]
     if checksum:
         return checksum == [f"{zlib.crc32(content):08x}"]
@@ -205,8 +216,8 @@ def _is_whole_part(path: Path, count: int) -> bool:
         samples = np.load(io.BytesIO(content))
     except (ValueError, EOFError):
         return False
-    return len(samples) == count and bool(samples.reshape(count, -1).any(1).all())  # zeros are drawn again
+    return len(samples) == count and bool(samples.reshape(count, -1).any(1).all())
 
 
-def _as_stored(sample: np.ndarray) -> np.ndarray:
+def _channels_last(sample: np.ndarray) -> np.ndarray:
     return sample.transpose(1, 2, 0) if sample.dtype == np.uint8 else sample
