@@ -92,8 +92,9 @@ def plot_curves(curves: Sequence[Curve], titles: Mapping[str, str], xlabel: str,
 
     A curve goes through the mean of its runs, with bars for their range. Curves of one name share a colour.
     """
-    figure, panels = _panels(len(titles), min(len(titles), 3), width=4.2, height=3.2, margin=1.5)
     colors = {name: f"C{index}" for index, name in enumerate(dict(curves))}
+    legend_width = 0.6 + 0.07 * max(map(len, colors))
+    figure, panels = _panels(len(titles), min(len(titles), 3), width=4.2, height=3.2, margin=legend_width)
     legend = {}
     for axes, (number, title) in zip(panels, titles.items(), strict=True):
         axes.set_title(title, **PLAIN_TEXT)
