@@ -6,18 +6,23 @@ import shlex
 import shutil
 import struct
 from itertools import dropwhile
+from typing import get_type_hints
 
 import numpy as np
 import pytest
+from PIL import Image
 
-import cafm
 from cafm.cli import build_parser, main
 from cafm.config.config import Config
+from cafm.core import registry
+from cafm.core.contracts.options import OPTIONS
 from cafm.studies.plan import Plan, is_study
 from tests.helpers import ROOT
+from tools import draw_method
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+FILE_NAME = re.compile(r"# (\w+\.(?:gin|py))\n")  # the first line of a block that is saved, not run
 FASHION = "/usr/share/datasets/fashion-mnist"
 SHORTER = {  # by what a configuration must have to use them
     "Run.steps": ["STEPS=18", "BATCH=8", "Execution.previews=2"],
@@ -38,6 +43,13 @@ def commands(text):
         words = shlex.split(line.replace("python tools/run.py", "cafm train"), comments=True)
         if arguments := list(dropwhile(lambda word: word != "cafm", words))[1:]:
             yield arguments
+
+
+def has_examples(page):
+    return any(
+        (kind == "sh" and any(commands(text))) or (kind == "python" and not FILE_NAME.match(text))
+        for kind, text in blocks(page)
+    )
 
 
 def shortened(arguments):
@@ -73,17 +85,15 @@ def given(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if any(kind == "sh" and any(commands(text)) for kind, text in blocks(page))],
-    ids=lambda page: page.name,
-)
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, given, tmp_path, monkeypatch):
     shutil.copytree(given, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    names = {"cafm": cafm}
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(registry, "_COMPONENTS", registry.components())  # forget the page's components
+    names = {"__name__": __name__}
     for language, text in blocks(page):
-        if named := re.match(r"# (\w+\.(?:gin|py))\n", text):
+        if named := FILE_NAME.match(text):
             (tmp_path / named[1]).write_text(text, encoding="utf-8")
         elif language == "python":
             exec(text, names)
@@ -112,3 +122,28 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_and_folders_that_a_page_names_exist(page):
+    pattern = r"`((?:cafm|components|examples|gin|tests|tools)/[\w/]*(?:/|\.py|\.gin|\.sbatch))`"
+    assert [
+        name for name in re.findall(pattern, page.read_text(encoding="utf-8")) if not (ROOT / name).exists()
+    ] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_optional_attribute_is_explained():
+    page = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
+    names = {name for options in OPTIONS.values() for name in get_type_hints(options)}
+    assert names and [name for name in names if not re.search(rf"`{name}[`(]", page)] == []
+
+
+def test_the_methods_picture_can_be_drawn_again(tmp_path):
+    draw_method.draw(tmp_path / "method.png", warmup=1, steps=11, samples=100)
+    with Image.open(tmp_path / "method.png") as new, Image.open(ROOT / "docs" / "method.png") as shipped:
+        assert new.size == shipped.size
