@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import cafm
+from cafm.core.registry import rebuild, spec_of
 from cafm.models.integrity import checksum
 from cafm.utils.errors import UsageError, import_extra, require
 from cafm.utils.files import require_not_url, stamp
@@ -95,17 +96,17 @@ class VAE:
             self._given = {name: signature[name] for name in self.inferred} | self._given
 
     def with_decoder(self, model: str) -> "VAE":
-        """Another VAE to decode with. It uses its own scale and shift, unless this one's were changed."""
+        """Return a VAE that decodes with `model`, at its own scale and shift unless this one's were changed."""
         if model not in self._decoders:
             try:
                 own = self._own
             except UsageError:  # this VAE's folder may be gone, and the decoder be its copy
                 own = {}
             changed = {name: value for name, value in self._given.items() if value != own.get(name)}
+            spec = spec_of(self).to_json()
+            spec["arguments"] |= {"model": model, "subfolder": None, "scale": None, "shift": None, **changed}
             files = stamp(sorted(Path(model).expanduser().glob("*.*")))
-            self._decoders[model] = _shared_vae(
-                json.dumps({"model": model, "flip": self.flip, **changed}), files
-            )
+            self._decoders[model] = _shared_vae(json.dumps(spec), files)
         return self._decoders[model]
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -249,9 +250,9 @@ class VAE:
 
 
 @lru_cache(1)
-def _shared_vae(arguments: str, files: str) -> VAE:
-    """The models of a sweep share one decoder, for as long as the stamp of its `files` stays the same."""
-    return cafm.make("VAE", **json.loads(arguments))
+def _shared_vae(spec: str, files: str) -> VAE:
+    """Build a decoder once for all models of a sweep, and again if the stamp of its `files` changes."""
+    return rebuild(json.loads(spec))
 
 
 def _to_floats(x: Tensor) -> Tensor:

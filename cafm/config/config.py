@@ -60,6 +60,12 @@ class Config:
     def macros(self) -> dict[str, Binding]:
         return {str(key): binding for key, binding in self.bindings.items() if not key.parameter}
 
+    @property
+    def references(self) -> set[str]:
+        """The names that its values mention as `@Name`."""
+        values = [binding.value for binding in self.bindings.values()]
+        return {link.name for link in links(values) if isinstance(link, Reference)}
+
     def resolve(self, binding: Binding, keep: Sequence[str] = ()) -> Any:
         """The value with its macros replaced. Gin's own macros would lose the scope of the place of use."""
         macros = self.macros
@@ -92,11 +98,15 @@ class Config:
             file = missing[0].origin.rpartition(":")[0]
             raise UsageError(f"{file} needs {names}:\n" + "\n".join(entries))
 
+    def import_modules(self) -> None:
+        """Run the `import` lines, which register the user's components."""
+        for statement in self.imports.values():
+            _import(statement)
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Make these the bindings that gin injects. Missing values become None."""
-        for statement in self.imports.values():
-            _import(statement)
+        self.import_modules()
         gin.clear_config()
         try:
             for binding in self.bindings.values():

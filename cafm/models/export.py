@@ -26,10 +26,7 @@ def export(
     `options` go to the family's constructor.
     """
     model.require_generator()
-    component = export_family(model, format)
-    for name in options:
-        require(name in component.parameters, f"--{name.replace('_', '-')} is not for --format {format}.")
-    family = component.build(**options)
+    family = export_family(model, format, options)
     result = family.export(model)
     if isinstance(result, FileExport):
         path = _write_file(model, result, out, overwrite)

@@ -47,21 +47,24 @@ def pipeline_family(kind: object, location: object) -> Any:
     return known[str(kind)].build()
 
 
-def export_family(model: StoredModel, format: str) -> Component:
-    """The family that writes `model` in `format`."""
-    formats = [(name, c) for c in families() if (name := FamilyOptions(c.cls).format)]
-    names = sorted({name for name, _ in formats})
+def export_family(model: StoredModel, format: str, options: dict[str, Any]) -> Any:
+    """Build the family that writes `model` in `format`. `options` go to its constructor."""
+    exporters = [(name, family) for family in families() if (name := FamilyOptions(family.cls).format)]
+    names = sorted({name for name, _ in exporters})
     require(
         format in names, f"There is no format {format}.{suggest(format, names)} Formats: {', '.join(names)}."
     )
-    fitting = {name: c for name, c in reversed(formats) if c.build().network == model.network}
-    wanted = " or ".join(c.build().network for name, c in formats if name == format)
+    for option in options:
+        taking = [name for name, family in exporters if option in family.parameters]
+        require(format in taking, f"--{option.replace('_', '-')} is for --format {' or '.join(taking)}.")
+    fitting = {
+        name: family for name, family in reversed(exporters) if family.build().network == model.network
+    }
+    if format in fitting:
+        return fitting[format].build(**options)
+    wanted = " or ".join(family.build().network for name, family in exporters if name == format)
     hint = f"Use --format {' or '.join(fitting)}." if fitting else "No family exports it."
-    require(
-        format in fitting,
-        f"The network in {model.path} is {model.network or 'unknown'}, not {wanted}. {hint}",
-    )
-    return fitting[format]
+    raise UsageError(f"The network in {model.path} is {model.network or 'unknown'}, not {wanted}. {hint}")
 
 
 def sampling_protocol(name: str) -> SamplingProtocol:

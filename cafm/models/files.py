@@ -98,12 +98,15 @@ def is_whole(path: Path) -> bool:
 def digest_of(stored: StoredModel) -> str:
     """Identify weights by their content and by the settings that decide what they compute, not by their path."""
     specs = {part: stored.stated(part) for part in PARTS if part != "sampling"}
-    settings: dict[str, Any] = {part: _essence(spec) for part, spec in specs.items() if spec}
+    settings: dict[str, Any] = {part: _defining_settings(spec) for part, spec in specs.items() if spec}
     if stored.card and (sampling := stored.stated("sampling")):
-        noise = make(
-            "Sampling", **{name: sampling["arguments"].get(name) for name in ("protocol", "noise_scale")}
-        )
-        settings["noise_scale"] = noise.noise_scale_for(stored.card["shape"])
+        # The sampler is left out, since it may be a user's and not be imported.
+        choices = {name: sampling["arguments"].get(name) for name in ("protocol", "noise_scale")}
+        settings["noise_scale"] = make("Sampling", **choices).noise_scale_for(stored.card["shape"])
+    if stored.assumed or not stored.card:  # run folders store this form for another project's checkpoint
+        path = settings.pop("interpolant", None)
+        path = path["component"] if path and not path["arguments"] else path
+        settings["training"] = {"interpolant": path, "noise_scale": settings.pop("noise_scale", None)}
     # Reading every number as a float makes 1 and 1.0 the same setting.
     text = json.dumps(json.loads(json.dumps(settings), parse_int=float), sort_keys=True)
     return hashlib.sha256(f"{_checksum_of(stored)} {text}".encode()).hexdigest()
@@ -186,7 +189,7 @@ def _checksum_of(stored: StoredModel) -> str:
     return cached.read() or cached.write(checksum(stored.tensors))
 
 
-def _essence(spec: dict[str, Any]) -> dict[str, Any]:
+def _defining_settings(spec: dict[str, Any]) -> dict[str, Any]:
     """A part's name and arguments. Our defaults are left out, so that a new parameter changes no digest."""
     ours = components().get(spec["component"]) if spec["module"].startswith("cafm.") else None
     options = ComponentOptions(ours and ours.cls)

@@ -44,9 +44,12 @@ def read_torch_file(path: Path) -> Checkpoint:
 
 
 def is_export(path: Path, in_default_place: bool) -> bool:
-    """Whether `cafm export` wrote this file. Those of 0.1.0 bear no mark, and one saved by its path is edited."""
+    """Whether `cafm export` wrote this file, so that a later export may replace it."""
     try:
-        return _saved_as(path) == "archive" and (_mark(_load(path)) is not None or in_default_place)
+        if _saved_as(path) != "archive":  # someone has saved it again, by its path
+            return False
+        # An export of cafm 0.1.0 bears no mark, so it is known only as a state dict in the default place.
+        return _mark(_load(path)) is not None or (in_default_place and bool(read_torch_file(path)))
     except UsageError:
         return False
 

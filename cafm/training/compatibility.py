@@ -145,7 +145,8 @@ def keep_inferred(config: Config, saved: Config) -> None:
 
     For a parameter that was added since, it keeps the earlier behaviour.
     """
-    for name in {key.name for key in saved.bindings} & components().keys():
+    config.import_modules()
+    for name in ({key.name for key in saved.bindings} | saved.references) & components().keys():
         for parameter, earlier in ComponentOptions(find(name).cls).added.items():
             if (key := Key("", name, parameter)) not in config.bindings:
                 value = saved.resolve(saved.bindings[key]) if key in saved.bindings else earlier

@@ -123,7 +123,7 @@ def continued(recorded: Inputs, current: Inputs, changed: Collection[str], step:
 
 
 def _locations(component: Any) -> list[str]:
-    return [f"{spec_of(component).name}.{name}" for name in ComponentOptions(component).locations]
+    return [f"{spec_of(component).name}.{name}" for name in ComponentOptions(type(component)).locations]
 
 
 def _from_other_files(folder: Path, config: Config) -> Inputs:

@@ -109,7 +109,7 @@ def _for_generator(start: StoredModel, network: nn.Module, experiment: Experimen
     values, expected = _with_classes_adapted(start, network, experiment), tensors_of(network)
     had_target = start.arguments.get("target_time")
     if spec_of(network).arguments.get("target_time") and not had_target:  # a continuous model, made discrete
-        added = NetworkOptions(network).target_tensors
+        added = tuple(NetworkOptions(network).target_tensors)
         expected = {name: tensor for name, tensor in expected.items() if not name.startswith(added)}
     require_match(start.path, values, expected, "the generator")
     return values
@@ -132,7 +132,7 @@ def _for_discriminator(generator: dict[str, Tensor], network: nn.Module) -> dict
 def _readout(network: nn.Module) -> tuple[str, ...]:
     """A plain module may well have a layer called `readout`, which declares nothing."""
     prefixes = NetworkOptions(network).readout
-    return prefixes if isinstance(prefixes, tuple) else ()
+    return tuple(prefixes) if isinstance(prefixes, list | tuple) else ()
 
 
 def _with_classes_adapted(stored: StoredModel, network: Any, experiment: Experiment) -> dict[str, Tensor]:

@@ -90,8 +90,10 @@ class SiTFamily:
         on x. A network that predicts noise, or whose time runs the other way, gives a negative slope.
         """
         try:
-            network = model.meta_network(**network_arguments)
+            network: Any = model.meta_network(**network_arguments)
         except UsageError:  # loading reports it, unless the run supplies what is missing
+            return
+        if network.prediction != "velocity":
             return
         # The test takes seconds for a large network, and a study reads its INIT once for each run.
         name = f"slope-{derive_seed(type(self).__name__, written(network))}"
@@ -173,9 +175,8 @@ def _refuse_lookalikes(checkpoint: Checkpoint) -> None:
         "DiT": str(checkpoint.arguments.get("model")).startswith("DiT"),
         "AFM": "t_tgt_embedder" in modules or not modules & {"t_embedder", "dis_embed"},
     }
-    names = (
-        () if "path_type" in checkpoint.arguments else (file.name, checkpoint.saved_as)
-    )  # args outrank names
+    # A file's name is only a hint, and counts for nothing if SiT's trainer has stated a path.
+    names = () if checkpoint.arguments.get("path_type") else (file.name, checkpoint.saved_as)
     for project, (difference, pattern) in LOOKALIKES.items():
         if signs[project]:
             raise UsageError(

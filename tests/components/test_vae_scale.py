@@ -9,6 +9,7 @@ import torch
 
 import cafm
 from cafm import UsageError
+from cafm.core import registry
 from cafm.utils.randomness import seeded
 from tests.data.helpers import pack, shards
 from tests.helpers import CPU, FIXTURES
@@ -116,3 +117,9 @@ def test_a_run_takes_and_records_the_scale_of_its_shards(configured, tmp_path, o
     assert (
         cafm.load(run).codec.scale == scale and f"VAE.scale = {scale}\n" in (run / "config.gin").read_text()
     )
+
+
+def test_a_subclass_decodes_as_itself_with_another_decoder(configured, monkeypatch):
+    monkeypatch.setattr(registry, "_COMPONENTS", registry.components())
+    own = cafm.register("codec")(type("OwnVAE", (registry.find("VAE").cls,), {"__module__": __name__}))
+    assert type(cafm.make("Sampling", decoder=configured()).decoding(cafm.make("OwnVAE"))) is own

@@ -102,6 +102,16 @@ def test_an_unmarked_export_in_the_default_place_is_replaced(tmp_path):
     with (tmp_path / "export" / "sit.pt").open("wb") as file:
         torch.save(load_file(source), file)
     assert main(["export", source, "--format=sit", "--overwrite"]) == 0
+    with (tmp_path / "export" / "sit.pt").open("wb") as file:
+        torch.save({"notes": [1, 2]}, file)
+    assert main(["export", source, "--format=sit", "--overwrite"]) == 2
+
+
+@pytest.mark.parametrize("format", ["jit", "repa"])
+def test_only_sit_has_unused_channels(capsys, tmp_path, format):
+    source = str(PARITY / "sit_generator.safetensors")
+    assert main(["export", source, f"--format={format}", f"--out={tmp_path}", "--unused-channels"]) == 2
+    assert "--unused-channels is for --format sit." in capsys.readouterr().err
 
 
 def test_a_pipeline_export_spares_the_users_files(tiny_pipeline, tmp_path):

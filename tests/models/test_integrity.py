@@ -111,3 +111,8 @@ def test_the_cached_digest_of_a_large_file_follows_a_single_weight(tmp_path, mon
 def test_a_moved_pipeline_keeps_its_digest(tiny_pipeline, tmp_path):
     moved = shutil.copytree(tiny_pipeline, tmp_path / "moved")
     assert digest_of(read_weights(moved)) == digest_of(read_weights(tiny_pipeline))
+
+
+@pytest.mark.parametrize(("name", "expected"), [("sit", "5682749116cd66a8"), ("jit", "604da93732929f19")])
+def test_the_digest_of_a_public_checkpoint_is_the_one_that_run_folders_store(name, expected):
+    assert digest_of(read_weights(FIXTURES / "parity" / f"{name}_generator.safetensors")).startswith(expected)

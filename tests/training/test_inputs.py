@@ -221,3 +221,15 @@ def test_a_study_goes_on_after_its_start_is_deleted():
     shutil.rmtree(start)
     study = cafm.train("gin/ablations/fm_control.gin", [*settings, "STEPS=19"], "study")
     assert final_state(study / "fm")["generator/updates"][0] == 19
+
+
+def test_a_users_component_resumes_in_a_new_process_without_a_parameter_that_it_gained():
+    source = "import cafm\n@cafm.register('curve')\nclass Own:\n    def __call__(self, step): return 1e-3\n"
+    gained = "    added = {'gain': 1}\n    def __init__(self, gain=2): pass\n"
+    Path("own.gin").write_text(f"import own_loss\ninclude '{FM}'\ngenerator/Optimizer.rate = @Own()")
+    Path("own_loss.py").write_text(source)
+    cafm.train("own.gin", [*SHORT, "STEPS=2"], "run")
+    Path("own_loss.py").write_text(source + gained)
+    del sys.modules["own_loss"], registry._COMPONENTS["Own"]
+    cafm.train("own.gin", [*SHORT, "STEPS=4"], "run", accept="own_loss.py")
+    assert "Own.gain = 1" in Path("run/config.gin").read_text()

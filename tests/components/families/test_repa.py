@@ -66,6 +66,11 @@ def test_a_model_without_a_null_class_is_refused(tmp_path):
         cafm.load(save(tmp_path / "last.pt", weights(), path_type="linear", cfg_prob=0.0), heads=2)
 
 
+def test_a_dit_with_projectors_is_refused(tmp_path):
+    with pytest.raises(cafm.UsageError, match="a model of DiT"):
+        cafm.load(save(tmp_path / "last.pt", weights(), path_type="linear", model="DiT-XL/2"), heads=2)
+
+
 def test_the_family_is_short():
     assert len((ROOT / "components/families/repa.py").read_text(encoding="utf-8").splitlines()) < 60
 

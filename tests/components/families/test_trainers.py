@@ -138,3 +138,4 @@ def test_a_file_that_says_nothing_is_judged_by_its_output_for_pure_noise(tmp_pat
         cafm.load(linear, interpolant=cafm.make("GVP"), heads=2)
     with pytest.raises(UsageError, match="may be a model of DiT"):
         cafm.load(noise, heads=2)
+    cafm.load(noise, heads=2, prediction="noise")  # the test is only for velocities
