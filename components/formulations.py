@@ -9,9 +9,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 import cafm
 from cafm.core.contracts.training import NetworkBuilder, Verdict
-from cafm.core.generator import one_each
 from cafm.derivatives import INTERACTING, dot, forward_mode, reverse_mode
-from cafm.utils.errors import require
+from cafm.utils.errors import UsageError, require
 
 
 @cafm.register("formulation")
@@ -30,17 +29,24 @@ class JVP(nn.Module):
         require(mode == "forward" or not norms, f"{INTERACTING} It has a BatchNorm that is not frozen.")
         for norm in norms:  # forward mode cannot update statistics, and a norm in training never reads them
             torch.func.replace_all_batch_norm_modules_(norm)
-        self.unchecked = True
+        self.is_first_call = True
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor) -> Verdict:
         if self.mode == "forward":
             logits, potential = forward_mode(self.network, x, t, condition, velocities)
         else:
-            logits, potential = reverse_mode(self.network, x, t, condition, velocities, self.unchecked)
-            self.unchecked = False
-        potential = one_each(potential, x)
+            logits, potential = reverse_mode(self.network, x, t, condition, velocities, self.is_first_call)
+            self.is_first_call = False
+        potential = _as_scalars(potential, x)
         # No derivative depends on D's last bias, and DDP waits for a gradient of every parameter.
         return Verdict(logits.to(x.dtype) + 0 * potential, potential)
+
+
+def _as_scalars(output: Tensor, x: Tensor) -> Tensor:
+    """Require D's output to be one number for each sample of x, and give it x's type."""
+    if output.shape != x.shape[:1]:
+        raise UsageError(f"A discriminator must return the shape ({len(x)},), not {tuple(output.shape)}.")
+    return output.to(x.dtype)
 
 
 def _is_frozen(norm: _BatchNorm) -> bool:
@@ -58,7 +64,7 @@ class Separate(nn.Module):
         self.offset = build.discriminator()
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor) -> Verdict:
-        offset = one_each(self.offset(x, t, condition), x)
+        offset = _as_scalars(self.offset(x, t, condition), x)
         return Verdict(dot(self.slope(x, t, condition), velocities) + offset, offset)
 
 

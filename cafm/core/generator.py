@@ -1,4 +1,4 @@
-"""The network's edge: whatever a network predicts, a generator returns a velocity."""
+"""Wraps a network so that it returns a velocity, whether it predicts the velocity, the data or the noise."""
 
 from functools import cached_property
 from typing import get_args
@@ -18,21 +18,14 @@ MARGIN = 0.005  # how far inside the path the velocity is then taken
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
-    """(B,) → (B, 1, ...), to broadcast against `like`."""
+    """Reshape (B,) to (B, 1, ...), so that it broadcasts against `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def interpolate(interpolant: Interpolant, x: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-    """x_t and its conditional velocity (Eqs. 1 and 2)."""
+    """Return x_t and its conditional velocity (Eqs. 1 and 2), for x and noise (B, ...) and t (B,)."""
     alpha, sigma, d_alpha, d_sigma = interpolant(per_sample(t, x))
     return alpha * x + sigma * noise, d_alpha * x + d_sigma * noise
-
-
-def one_each(values: Tensor, like: Tensor) -> Tensor:
-    """A discriminator's output, which must be one number for each sample of `like`, in its type."""
-    if values.shape != like.shape[:1]:
-        raise UsageError(f"A discriminator must return the shape ({len(like)},), not {tuple(values.shape)}.")
-    return values.to(like.dtype)
 
 
 class Generator(nn.Module):
@@ -54,6 +47,7 @@ class Generator(nn.Module):
         self.floor = NetworkOptions(network).floor if self.prediction == "data" else 0.0
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, *target: Tensor) -> Tensor:
+        """Return the velocity at x (B, ...) and t (B,). A discrete generator also takes its `target` (B,)."""
         # A jump to a target time has no true velocity: the network learns whatever this conversion needs.
         floor = self.floor or (FLOOR if target else 0.0)
         if self.prediction != "velocity" and not floor:
@@ -74,10 +68,10 @@ class Generator(nn.Module):
         return (d_alpha * x + determinant * output) / alpha.clamp(min=floor)
 
     def damped(self, predicted: Tensor, true: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        """G's velocity and the true one, as a loss should compare them.
+        """Scale G's velocity and the true one down near the end of the path, for a loss to compare them.
 
         Where the divisor is small, it magnifies the network's error without bound. Both velocities are
-        scaled down there by one factor, so they still agree exactly when the prediction is perfect.
+        scaled by one factor, so they still agree exactly when the prediction is perfect.
         """
         if self.prediction == "velocity":
             return predicted, true

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, get_type_hints
 import gin
 
 from cafm.core.contracts import KINDS, SUPPLIED
+from cafm.core.contracts.options import ComponentOptions
 from cafm.core.type_checks import conform, describe
 from cafm.utils.errors import UsageError, require, suggest
 
@@ -30,12 +31,15 @@ class Spec:
     arguments: Mapping[str, Any]
 
     def to_json(self) -> dict[str, Any]:
+        """Describe the component, and any among its arguments, as JSON values."""
         arguments = {name: _to_json(value) for name, value in self.arguments.items()}
         return {"component": self.name, "module": self.module, "arguments": arguments}
 
 
 @dataclass(frozen=True)
 class Component:
+    """A registered class, with its kind and its name in gin files."""
+
     kind: str
     name: str
     cls: type
@@ -47,9 +51,9 @@ class Component:
         return {p.name: p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
     def build(self, **given: Any) -> Any:
-        """An instance, from arguments that have been checked against their annotations."""
-        for name in given.keys() - self.parameters.keys():
-            raise UsageError(self.no_such_parameter(name))
+        """Check the arguments against their annotations, and build an instance that remembers them."""
+        if unknown := [name for name in given if name not in self.parameters]:
+            raise UsageError(self.no_such_parameter(unknown[0]))
         arguments = {name: self._argument(name, given) for name in self.parameters}
         instance = self.cls(**arguments)
         stored = {name: value for name, value in arguments.items() if name in given or _is_plain(value)}
@@ -57,6 +61,7 @@ class Component:
         return instance
 
     def no_such_parameter(self, name: str) -> str:
+        """Return the message for a misspelt parameter."""
         hint = suggest(name, self.parameters) or f" It has: {', '.join(self.parameters) or 'none'}."
         return f"{self.name} has no parameter {name}.{hint}"
 
@@ -70,26 +75,36 @@ class Component:
     def _argument(self, name: str, given: Mapping[str, Any]) -> Any:
         default = self.parameters[name].default
         if name not in given or given[name] is default:
-            supplied = name in SUPPLIED.get(self.kind, ())
-            hint = f" In gin, write @{self.name} without parentheses, and the run sets it." * supplied
-            require(default is not inspect.Parameter.empty, f"{self.name}.{name} must be set.{hint}")
+            message = f"{self.name}.{name} must be set."
+            if name in SUPPLIED.get(self.kind, ()):
+                message += f" In gin, write @{self.name} without parentheses, and the run sets it."
+            require(default is not inspect.Parameter.empty, message)
             return default
         value, annotation = given[name], self._annotations.get(name, Any)
         try:
             return conform(value, annotation)
         except TypeError:
-            wanted = describe(annotation)
+            wanted, found = describe(annotation), _as_in_gin(value)
             hint = _how_to_make(value) if "@Name()" in wanted else ""
-            raise UsageError(
-                f"{self.name}.{name} must be {wanted}, not {_as_written(value)}.{hint}"
-            ) from None
+            raise UsageError(f"{self.name}.{name} must be {wanted}, not {found}.{hint}") from None
 
 
 _COMPONENTS: dict[str, Component] = {}
 
 
 def register(kind: str, name: str | None = None) -> Callable[[Class], Class]:
-    """A class decorator that makes a component available to gin files and to `make`."""
+    """Return a class decorator that makes a component available to gin files and to `cafm.make`.
+
+        @cafm.register("curve")
+        class Halving:
+            def __call__(self, step): return 0.5 ** (step // 1000)
+
+    kind: the contract that the class fulfils, such as "network" or "regularizer". `cafm list` shows all kinds.
+    name: its name in gin files; by default that of the class.
+
+    The constructor's parameters become gin bindings, and are checked against their annotations.
+    Raises `UsageError` if the class lacks a method of its contract, or if another file has taken the name.
+    """
     require(isinstance(kind, str), 'register needs a kind, as in @cafm.register("contrastive").')
     kind = canonical_kind(kind)
 
@@ -112,34 +127,43 @@ def settings(cls: Class) -> Class:
 
 
 def make(name: str, /, **arguments: Any) -> Any:
-    """Build a registered component, for example `make("Heun", steps=50)`. Gin plays no part."""
+    """Build a registered component, for example `cafm.make("Heun", steps=50)`.
+
+    `arguments` go to the constructor, and gin bindings play no part. The instance remembers its arguments,
+    so a model file can store it. Raises `UsageError` for an unknown name or parameter, or a value of a wrong type.
+    """
     return find(name).build(**arguments)
 
 
 def find(name: str) -> Component:
+    """Return the registered component of that name."""
     known = components()
     require(name in known, f"There is no component named {name}.{suggest(name, known)}")
     return known[name]
 
 
 def components(kind: str | None = None) -> dict[str, Component]:
+    """Return the registered components by name: all of them, or those of one kind."""
     _import_builtins()
     return {name: found for name, found in _COMPONENTS.items() if kind in (None, found.kind)}
 
 
+def options_of(name: str) -> ComponentOptions:
+    """Return the optional attributes of a registered class, or the defaults for any other name."""
+    component = components().get(name)
+    return ComponentOptions(component.cls if component else None)
+
+
 def canonical_kind(kind: str, names: Collection[str] = ()) -> str:
-    """`names` are those of components, where one of them would have done too."""
-    kind = kind.replace(" ", "_").replace("-", "_")
-    require(
-        kind in KINDS,
-        f"There is no kind {'or component ' * bool(names)}{kind}.{suggest(kind, [*names, *KINDS])} "
-        f"Kinds: {', '.join(KINDS)}.",
-    )
+    """Return a kind as KINDS spells it. `names` are components to suggest, where one would have done too."""
+    kind, what = kind.replace(" ", "_").replace("-", "_"), "kind or component" if names else "kind"
+    hint = suggest(kind, [*names, *KINDS])
+    require(kind in KINDS, f"There is no {what} {kind}.{hint} Kinds: {', '.join(KINDS)}.")
     return kind
 
 
 def component_of(factory: Callable[..., Any]) -> Component:
-    """The component behind a gin reference written without parentheses."""
+    """Return the component behind a gin reference written without parentheses."""
     found = getattr(factory, "component", None)
     if not isinstance(found, Component):
         raise UsageError(f"{factory.__name__} must be registered with @cafm.register to be used here.")
@@ -153,6 +177,7 @@ def supply(factory: Callable[..., Any], **offered: Any) -> Any:
 
 
 def spec_of(instance: Any) -> Spec:
+    """Return the name and the arguments that a component was built with."""
     require(hasattr(instance, "_spec"), f"{type(instance).__name__} was not built by gin or by cafm.make.")
     return instance._spec
 
@@ -164,18 +189,18 @@ def spec_for(name: str, /, **arguments: Any) -> dict[str, Any]:
 
 
 def written(component: Any) -> str:
-    """A component with all its arguments, as in `Heun(steps=50, shift=1)`."""
+    """Write a component with all its arguments, as in `Heun(steps=50, shift=1)`."""
     if not hasattr(component, "_spec"):
         return repr(component) if is_dataclass(component) else type(component).__name__
-    spec = spec_of(component)
-    values = (
-        written(v) if hasattr(v, "_spec") else repr(v).removesuffix(".0") for v in spec.arguments.values()
+    arguments = (
+        f"{name}={written(value) if hasattr(value, '_spec') else repr(value).removesuffix('.0')}"
+        for name, value in component._spec.arguments.items()
     )
-    return f"{spec.name}({', '.join(map('='.join, zip(spec.arguments, values, strict=True)))})"
+    return f"{component._spec.name}({', '.join(arguments)})"
 
 
 def rebuild(stored: Any, **changes: Any) -> Any:
-    """The inverse of `Spec.to_json`. A stored module name is never imported: files must not run code."""
+    """Build a component from the result of `Spec.to_json`, with `changes` to its arguments."""
     if isinstance(stored, list):
         return [rebuild(item) for item in stored]
     if not (isinstance(stored, dict) and "component" in stored):
@@ -185,15 +210,15 @@ def rebuild(stored: Any, **changes: Any) -> Any:
 
 
 def find_stored(stored: Mapping[str, Any]) -> Component:
-    require(
-        stored["component"] in components(),
-        f"The component {stored['component']} is not registered. Import {stored['module']} first "
-        f"(on the command line: --import {stored['module']}).",
-    )
-    return find(stored["component"])
+    """Return the component that a file names. Its module is never imported, since files must not run code."""
+    name, module = stored["component"], stored["module"]
+    remedy = f"Import {module} first (on the command line: --import {module})."
+    require(name in components(), f"The component {name} is not registered. {remedy}")
+    return find(name)
 
 
 def _add(component: Component) -> None:
+    """Enter a component in the registry, and give gin a function that builds it."""
     earlier = _COMPONENTS.get(component.name)
     if earlier and _source(earlier.cls) != _source(component.cls):
         raise UsageError(
@@ -213,7 +238,7 @@ def _add(component: Component) -> None:
 
 
 def _source(cls: type) -> Path:
-    """One file may be imported under two names, and a notebook's module has no file."""
+    """Return the file that defines a class. One file may be imported under two names, and a notebook has none."""
     return Path(getattr(inspect.getmodule(cls), "__file__", cls.__module__)).resolve()
 
 
@@ -241,7 +266,7 @@ def _defines(cls: type, method: str) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    """A default such as a class cannot be stored, and need not be."""
+    """Whether a default can be stored as JSON. Others, such as a class, need not be stored."""
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return isinstance(value, bool | int | float | str | None)
@@ -254,7 +279,7 @@ def _to_json(value: Any) -> Any:
 
 
 def _how_to_make(value: Any) -> str:
-    """For a component's name in place of the component."""
+    """Return advice for someone who gave a component's name in place of the component."""
     if isinstance(value, list | tuple):
         return next(filter(None, map(_how_to_make, value)), "")
     if not isinstance(value, str):
@@ -263,9 +288,10 @@ def _how_to_make(value: Any) -> str:
     return f' Write @{name}() in gin, and cafm.make("{name}") in Python.'
 
 
-def _as_written(value: Any) -> str:
+def _as_in_gin(value: Any) -> str:
+    """Write a value as a gin file would, for a message."""
     if hasattr(value, "_spec"):
         return f"@{value._spec.name}(), a {value._spec.kind}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_as_written, value))}]"
+        return f"[{', '.join(map(_as_in_gin, value))}]"
     return f"@{value.component.name}" if hasattr(value, "component") else repr(value)

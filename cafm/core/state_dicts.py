@@ -15,16 +15,17 @@ from cafm.utils.randomness import seeded
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name as it is in every layout."""
+    """Return a tensor's name without the part that compiling, checkpointing or sharding adds."""
     return name.replace(".wrapped_stage", "")
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Return a module's state dict, under plain names."""
     return {plain_name(name): tensor for name, tensor in module.state_dict().items()}
 
 
 def construct(cls: type, build: Callable[[], nn.Module]) -> nn.Module:
-    """Build on the meta device if the network can fill all of its tensors one by one later."""
+    """Call `build`, on the meta device if the network can fill all of its tensors one by one later."""
     if _initializes(cls):
         with torch.device("meta"):
             network = build()
@@ -40,11 +41,12 @@ def _initializes(cls: Any) -> bool:
 
 
 def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Unlike `module.to(dtype)`, this leaves complex buffers complex."""
+    """Convert a module to float32 or float64. Unlike `module.to(dtype)`, this leaves complex buffers complex."""
     return module.double() if dtype == torch.float64 else module.float()
 
 
 def allocate(network: nn.Module, device: torch.device) -> None:
+    """Move a network to `device`. One on the meta device gets memory there that is not yet filled."""
     if any(parameter.is_meta for parameter in network.parameters()):
         network.to_empty(device=device)
     else:
@@ -52,7 +54,7 @@ def allocate(network: nn.Module, device: torch.device) -> None:
 
 
 def fresh_value(network: Any, name: str, like: Tensor, *position: int | str) -> Tensor | None:
-    """A tensor's initial value, the same on every rank; None if the constructor has set it already."""
+    """Draw a tensor's initial value, seeded by `position`. Return None if the constructor has set it already."""
     if not _initializes(type(network)):
         return None
     value = torch.empty(like.shape, dtype=like.dtype)
@@ -62,6 +64,7 @@ def fresh_value(network: Any, name: str, like: Tensor, *position: int | str) -> 
 
 
 def require_match(path: Path, given: Mapping[str, Tensor], expected: Mapping[str, Tensor], what: str) -> None:
+    """Refuse tensors from `path` whose names or shapes are not the expected ones."""
     reshaped = [
         f"{name} is {tuple(given[name].shape)} instead of {tuple(tensor.shape)}"
         for name, tensor in expected.items()

@@ -44,12 +44,12 @@ class StoredModel:
 
     @property
     def noise_scale(self) -> float:
-        """The deviation of the noise that it was trained with."""
+        """The standard deviation of the noise that it was trained with."""
         assert self.card
         return float(self.build("sampling").noise_scale_for(self.card["shape"]))
 
     def stated(self, part: str) -> dict[str, Any] | None:
-        """The card's entry for a part, unless that is only its family's assumption."""
+        """Return the card's entry for one of PARTS, or None if its file does not state it."""
         return self.card[part] if self.card and part not in self.assumed else None
 
     def build(self, part: str, **changes: Any) -> Any:
@@ -76,7 +76,11 @@ class StoredModel:
 
 
 def make_card(shape: tuple[int, ...], **parts: Any) -> Card:
-    """Describe PARTS. Each is a component, or the description of one as `spec_for` gives it."""
+    """Describe a model for its file.
+
+    shape: that of one sample in the flow's space.
+    parts: each of PARTS, either as a component from `cafm.make` or as a description from `spec_for`.
+    """
     return {"format": FORMAT, "shape": shape, **{name: _described(parts[name]) for name in PARTS}}
 
 

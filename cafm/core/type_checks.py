@@ -1,6 +1,7 @@
 """Checks the values that a gin file passes against the annotations of the parameters they go to."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -17,20 +18,19 @@ _WORDS = {
 
 
 def conform(value: Any, annotation: Any) -> Any:
-    """`value` as the annotated type (1e5 becomes an int), or TypeError. Unfamiliar annotations pass."""
+    """Return `value` as the annotated type (1e5 becomes an int), or raise TypeError. Unknown annotations pass."""
     origin, options = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
         for option in options:
-            try:
+            with suppress(TypeError):
                 return conform(value, option)
-            except TypeError:
-                continue
         raise TypeError
     if origin in (Sequence, list, tuple) and isinstance(value, list | tuple):
-        fixed = origin is tuple and Ellipsis not in options
-        if fixed and len(value) != len(options):
+        if origin is not tuple or Ellipsis in options:
+            options = options[:1] * len(value)
+        elif len(value) != len(options):
             raise TypeError
-        items = map(conform, value, options if fixed else options[:1] * len(value))
+        items = map(conform, value, options)
         return tuple(items) if origin is tuple else list(items)
     if annotation is int and isinstance(value, float) and value.is_integer():
         return int(value)
@@ -57,7 +57,7 @@ def _fits(value: Any, annotation: Any) -> bool:
 
 
 def describe(annotation: Any) -> str:
-    """The values that `conform` accepts, in words."""
+    """Say in words which values `conform` accepts."""
     origin, options = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
         return " or ".join(map(describe, options))

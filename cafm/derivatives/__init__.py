@@ -1,4 +1,4 @@
-"""Two ways to the same numbers: ℓ(w) = ⟨∇ₓD, w⟩ + ∂D/∂t for several velocities w (Eq. 17)."""
+"""Computes the logit ℓ(w) = ⟨∇ₓD, w⟩ + ∂D/∂t of several velocities w (Eq. 17), in reverse or forward mode."""
 
 from contextlib import nullcontext
 
@@ -18,32 +18,32 @@ INTERACTING = (
 
 
 def dot(field: Tensor, velocities: Tensor) -> Tensor:
-    """(B, ...) and (K, B, ...) → (K, B). No matrix product, which autocast would round."""
+    """Return the inner products (K, B) of a field (B, ...) with velocities (K, B, ...). Autocast would round `@`."""
     return (field * velocities).flatten(2).sum(2)
 
 
 def reverse_mode(
     network: nn.Module, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor, check: bool = False
 ) -> Verdict:
-    """One backward pass gives D's gradient, and each logit is a dot product with it.
+    """Compute the logits of velocities (K, B, ...) as dot products with D's gradient, from one backward pass.
 
     When D is frozen that gradient is a constant, so no second derivative is prepared.
-    `check` spends another pass on refusing a D whose samples interact. That waits for a GPU.
+    `check` spends another pass on refusing a D whose samples interact, and waits for the GPU.
     """
     second_order = torch.is_grad_enabled() and any(p.requires_grad for p in network.parameters())
     x, t = x.detach().requires_grad_(), t.detach().requires_grad_()
     if staged.is_prepared(network):
-        potential, (by_x, by_t) = staged.gradient(network, x, t, condition, second_order)
+        potential, (grad_x, grad_t) = staged.gradient(network, x, t, condition, second_order)
     else:
         with torch.enable_grad(), twice_differentiable() if second_order else nullcontext():
             potential = network(x, t, condition)
         if check:
             _require_independent(potential, x)
         ones = torch.ones_like(potential)  # samples are independent, so the sum's gradient is each one's
-        by_x, by_t = torch.autograd.grad(
+        grad_x, grad_t = torch.autograd.grad(
             potential, (x, t), ones, create_graph=second_order, materialize_grads=True
         )
-    return Verdict(dot(by_x, velocities) + by_t, potential if second_order else potential.detach())
+    return Verdict(dot(grad_x, velocities) + grad_t, potential if second_order else potential.detach())
 
 
 def _require_independent(potential: Tensor, x: Tensor) -> None:
@@ -51,14 +51,14 @@ def _require_independent(potential: Tensor, x: Tensor) -> None:
         return
     first = torch.zeros_like(potential)
     first[0] = 1
-    (slopes,) = torch.autograd.grad(potential, x, first, retain_graph=True, materialize_grads=True)
-    require(not slopes[1:].nan_to_num().any(), f"{INTERACTING} One sample's value depends on the others.")
+    (grad_first,) = torch.autograd.grad(potential, x, first, retain_graph=True, materialize_grads=True)
+    require(not grad_first[1:].nan_to_num().any(), f"{INTERACTING} One sample's value depends on the others.")
 
 
 def forward_mode(
     network: nn.Module, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor
 ) -> Verdict:
-    """The paper's Algorithm 1: each velocity travels through D as a tangent, beside a tangent 1 of time."""
+    """Compute the logits of velocities (K, B, ...) as JVPs along (w, 1), as the paper's Algorithm 1 does."""
     tangents = velocities, t.new_ones(velocities.shape[:2])
     if staged.is_prepared(network):
         potential, logits = staged.directional(network, x, t, condition, tangents)

@@ -33,6 +33,7 @@ method: ContextVar[Method] = ContextVar("method", default="auto")
 
 @contextmanager
 def using(choice: Method) -> Iterator[None]:
+    """Choose how attention is differentiated twice inside the block."""
     token = method.set(choice)
     try:
         yield
@@ -50,7 +51,10 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Stands in for `scaled_dot_product_attention`, where the math backend has been selected for the rest."""
+    """Replace `scaled_dot_product_attention` by a form with a second derivative.
+
+    Unusual calls go to torch, for which the caller has selected the math backend.
+    """
     ordinary = query.ndim == 4 and query.shape[:2] == key.shape[:2] and query.shape[3] == value.shape[3]
     if not ordinary or dropout_p or is_causal or (attn_mask is not None and attn_mask.requires_grad):
         return scaled_dot_product_attention(
@@ -61,57 +65,48 @@ def attend(
     bias = None if attn_mask is None else _as_bias(attn_mask, value.dtype)
     choice = method.get()
     if choice == "plain" or query.shape[2] == 1 or (choice == "auto" and key.shape[2] <= LONGEST_PLAIN):
-        return _weights(query * scale, key, bias).to(value.dtype) @ value
+        return _attention_weights(query * scale, key, bias).to(value.dtype) @ value
     return _attention(query, key, value, bias, scale, choice == "triton")
 
 
-def second_derivative(
-    g: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    bias: Tensor | None,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradient by (g, q, k, v) of ⟨g, Ȯ⟩, where Ȯ is the output's tangent along (a, b, c).
+def second_derivative(tensors: list[Tensor], bias: Tensor | None, scale: float) -> list[Tensor]:
+    """Differentiate attention's pullback (g, q, k, v) → (dq, dk, dv), a tile of queries at a time.
 
-    That is the pullback's derivative, because ⟨g, Ȯ⟩ = ⟨dq, a⟩ + ⟨dk, b⟩ + ⟨dv, c⟩.
+    `tensors` are (g, q, k, v, a, b, c), where a, b and c are the cotangents of dq, dk and dv. The result is the
+    gradient by (g, q, k, v) of ⟨dq, a⟩ + ⟨dk, b⟩ + ⟨dv, c⟩ = ⟨g, Ȯ⟩, where Ȯ is the output's tangent along (a, b, c).
     """
-    wide, narrow = _wide(q.dtype), q.dtype
-    by_g, by_q = q.new_empty(q.shape), q.new_empty(q.shape)
-    by_k, by_v = k.new_zeros(k.shape, dtype=wide), k.new_zeros(k.shape, dtype=wide)
+    g, q, k, v, a, b, c = tensors
+    wide, narrow = _at_least_float32(q.dtype), q.dtype
+    grad_g, grad_q = q.new_empty(q.shape), q.new_empty(q.shape)
+    grad_k, grad_v = k.new_zeros(k.shape, dtype=wide), k.new_zeros(k.shape, dtype=wide)
 
     def add_tile(rows: Any) -> None:
         g_, q_, a_ = g[rows], q[rows] * scale, a[rows] * scale
-        p = _weights(q_, k, bias[rows] if bias is not None and bias.shape[2] > 1 else bias)
+        p = _attention_weights(q_, k, bias[rows] if bias is not None and bias.shape[2] > 1 else bias)
         score_tangent = _centered((a_ @ k.mT).to(wide).add_(q_ @ b.mT), p)  # Ṡ − rowsum(P∘Ṡ)
         weight_cotangent = _centered((g_ @ v.mT).to(wide), p)  # dP − rowsum(P∘dP)
-        by_score = (
-            _centered((g_ @ c.mT).to(wide).addcmul_(score_tangent, weight_cotangent), p).mul_(p).to(narrow)
-        )
+        grad_score = (g_ @ c.mT).to(wide).addcmul_(score_tangent, weight_cotangent)
+        grad_score = _centered(grad_score, p).mul_(p).to(narrow)
         p_tangent, d_score = score_tangent.mul_(p).to(narrow), weight_cotangent.mul_(p).to(narrow)
-        by_g[rows] = p_tangent @ v + p.to(narrow) @ c
-        by_q[rows] = (by_score @ k + d_score @ b) * scale
-        by_k.add_(by_score.mT @ q_).add_(d_score.mT @ a_)
-        by_v.add_(p_tangent.mT @ g_)
+        grad_g[rows] = p_tangent @ v + p.to(narrow) @ c
+        grad_q[rows] = (grad_score @ k + d_score @ b) * scale
+        grad_k.add_(grad_score.mT @ q_).add_(d_score.mT @ a_)
+        grad_v.add_(p_tangent.mT @ g_)
 
     tile = TILE if q.is_cpu else gpu_tile(q, k)
     for start in range(0, q.shape[2], tile):
         add_tile((..., slice(start, start + tile), slice(None)))
-    return by_g, by_q, by_k.to(narrow), by_v.to(narrow)
+    return [grad_g, grad_q, grad_k.to(narrow), grad_v.to(narrow)]
 
 
 def gpu_tile(q: Tensor, k: Tensor) -> int:
-    """How many queries a GPU takes at once: as few tiles as the memory budget allows, of even size."""
+    """Choose how many queries a GPU takes at once: as few equal tiles as the memory budget allows."""
     batch, heads, queries, _ = q.shape
     most = max(TILE, GPU_TILE_WEIGHTS // (batch * heads * k.shape[2]))
     return math.ceil(queries / math.ceil(queries / most))
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -120,12 +115,13 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return bias.to(dtype)[(None,) * (4 - mask.ndim)]
 
 
-def _weights(scaled_query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
+def _attention_weights(scaled_query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
     scores = scaled_query @ key.mT
-    return (scores if bias is None else scores + bias).softmax(-1, dtype=_wide(scores.dtype))
+    return (scores if bias is None else scores + bias).softmax(-1, dtype=_at_least_float32(scores.dtype))
 
 
 def _centered(values: Tensor, p: Tensor) -> Tensor:
+    """Subtract from each row, in place, its mean under the attention weights `p`."""
     return values.sub_(torch.linalg.vecdot(p, values)[..., None])
 
 
@@ -158,10 +154,10 @@ def _second(tensors: list[Tensor], bias: Tensor | None, scale: float, triton: bo
     if triton and (bias is None or bias.shape[1:3] == (1, 1)):
         from cafm.derivatives.attention_kernel import second_derivative as compute
     with torch.autocast(tensors[0].device.type, enabled=False):
-        return list(compute(*tensors, bias, scale))
+        return compute(tensors, bias, scale)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs[:-2])
     ctx.options = inputs[-2:]
 
@@ -175,8 +171,8 @@ def _pullback_backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ..
     return *_second([*tensors, *cotangents], bias, *ctx.options), None, None, None
 
 
-_attention.register_autograd(_attention_backward, setup_context=_remember)
-_pullback.register_autograd(_pullback_backward, setup_context=_remember)
+_attention.register_autograd(_attention_backward, setup_context=_save_inputs)
+_pullback.register_autograd(_pullback_backward, setup_context=_save_inputs)
 _attention.register_fake(lambda q, *_: q.new_empty(q.shape))
 _pullback.register_fake(lambda g, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
 _second.register_fake(lambda tensors, *_: [x.new_empty(x.shape) for x in tensors[:4]])

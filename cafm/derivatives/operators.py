@@ -22,7 +22,7 @@ warnings.filterwarnings("ignore", r"`torch\.jit\.script` is")  # torch's forward
 
 
 def pushforward(function: Callable[..., Carry], primals: Carry, tangents: Carry) -> tuple[Carry, Carry]:
-    """The outputs, computed once, and their derivatives along each of K stacked tangents."""
+    """Return the outputs, computed once, and their JVPs along each of K stacked tangents."""
 
     def along(*tangent: Tensor) -> Any:
         return torch.func.jvp(function, primals, tangent)
@@ -33,12 +33,14 @@ def pushforward(function: Callable[..., Carry], primals: Carry, tangents: Carry)
 
 @contextmanager
 def forward_differentiable() -> Iterator[None]:
+    """Inside the block, replace the operators whose forward mode is missing or cannot be backpropagated."""
     with sdpa_kernel(SDPBackend.MATH), _Replacing({**_NORMS, functional.group_norm: _group_norm}):
         yield
 
 
 @contextmanager
 def twice_differentiable() -> Iterator[None]:
+    """Inside the block, replace the operators whose second derivative is missing or wrong."""
     # Math attention stays selected for calls that no replacement sees, as inside nn.MultiheadAttention.
     with (
         sdpa_kernel(SDPBackend.MATH),
@@ -81,7 +83,7 @@ def _layer_norm(
 def _rms_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    """Torch's own is right on a CPU, but on a GPU it is fused in the manner of layer norm."""
+    """RMS norm from simple operators. Torch's own is right on a CPU, but a GPU fuses it like layer norm."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     mean_square = wide.square().mean(tuple(range(-len(shape), 0)), keepdim=True)
     scaled = wide * (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
@@ -91,7 +93,7 @@ def _rms_norm(
 def _group_norm(
     x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    """In torch 2.11, its forward mode fails on an input that is not contiguous."""
+    """Group norm from simple operators. In torch 2.11, its forward mode needs a contiguous input."""
     standardized = _standardize(x.reshape(len(x), groups, -1), [2], eps).reshape(x.shape)
     return _affine(standardized, weight, bias, trailing=x.ndim - 2)
 
@@ -99,6 +101,8 @@ def _group_norm(
 def _channel_norm(
     original: Callable[..., Tensor], flag: str, pooled: tuple[int, ...]
 ) -> Callable[..., Tensor]:
+    """Build instance or batch norm from simple operators. The option `flag` turns the input's statistics on."""
+
     def norm(x: Tensor, *running: Tensor | None, **options: Any) -> Tensor:
         if not options[flag]:  # stored statistics make it linear
             return original(x, *running, **options)

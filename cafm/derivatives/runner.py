@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from cafm.core.network import Carry, advance, partially
+from cafm.core.network import Carry, as_carry, restrict
 from cafm.derivatives import attention
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
 from cafm.derivatives.structure import structure_of
@@ -25,7 +25,7 @@ _PROGRAMS: dict[Hashable, Any] = {}  # shared by all blocks of one structure, so
 
 
 class StageRunner(nn.Module):
-    """Tasks, for a carry of which the `active` entries depend on x or t:
+    """Wraps one block, and runs one of four tasks on it. The carry's `active` entries depend on x or t.
 
     plain  carry → outputs
     up     carry → (outputs, residuals)
@@ -49,7 +49,9 @@ class StageRunner(nn.Module):
         weights = tuple(_weights(self.wrapped_stage).values())
         recompute = self.recompute and torch.is_grad_enabled()
         if task == "push":
-            results = _run(self._pusher((*weights, *tensors), tuple(active)), (*weights, *tensors), recompute)
+            results = _run(
+                self._jvp_function((*weights, *tensors), tuple(active)), (*weights, *tensors), recompute
+            )
             return results[: len(results) // 2], results[len(results) // 2 :]
         if task == "plain":
             return self._plain(weights, tensors, recompute)
@@ -59,23 +61,21 @@ class StageRunner(nn.Module):
                 return self._plain(weights, tensors, recompute), tensors
             results = self.halves.up(*weights, *tensors)
             return results[: self.halves.outputs], results[self.halves.outputs :]
-        weights = _accumulating_at_once(weights) if self.sharded else weights
+        weights = _with_early_gradients(weights) if self.sharded else weights
         down = partial(_up_and_down, self.halves, len(weights)) if self.recompute else self.halves.down
         return _run(down, (*weights, *tensors), recompute)
 
     def _function(self, *tensors: Tensor) -> Carry:
+        """The block as a pure function of (*weights, *carry)."""
         weights = dict(zip(self.names, tensors, strict=False))
-        output = torch.func.functional_call(self.wrapped_stage, weights, tensors[len(weights) :])
-        return advance((), output)
+        return as_carry(torch.func.functional_call(self.wrapped_stage, weights, tensors[len(weights) :]))
 
     def _plain(self, weights: Carry, carry: Carry, recompute: bool) -> Carry:
         if not self.compiled:
-            return advance((), _run(self.wrapped_stage, carry, recompute))
+            return as_carry(_run(self.wrapped_stage, carry, recompute))
         tensors = (*weights, *carry)
-        program = self._program(
-            "plain", tensors, lambda: self._finish(trace(self._function, tensors, for_backward=True))
-        )
-        return _run(program, tensors, recompute)
+        graph = partial(trace, self._function, tensors, for_backward=True)
+        return _run(self._program("plain", tensors, lambda: self._compile(graph())), tensors, recompute)
 
     def _halves(self, weights: Carry, carry: Carry, active: tuple[bool, ...], second_order: bool) -> Halves:
         def function(*tensors: Tensor) -> Carry:
@@ -84,42 +84,46 @@ class StageRunner(nn.Module):
 
         def build() -> Halves:
             up, down, outputs = trace_halves(function, weights, carry, active, second_order)
-            return Halves(self._finish(up, thrifty=True), self._finish(down, thrifty=True), outputs)
+            return Halves(self._compile(up, save_memory=True), self._compile(down, save_memory=True), outputs)
 
         return self._program((active, second_order, attention.method.get()), (*weights, *carry), build)
 
-    def _pusher(self, examples: Carry, active: tuple[bool, ...]) -> Function:
+    def _jvp_function(self, examples: Carry, active: tuple[bool, ...]) -> Function:
         def push(*tensors: Tensor) -> Carry:
             weights, rest = tensors[: len(self.names)], tensors[len(self.names) :]
-            function, primals = partially(partial(self._function, *weights), rest[: len(active)], active)
+            function, primals = restrict(partial(self._function, *weights), rest[: len(active)], active)
             with forward_differentiable():
                 outputs, tangents = pushforward(function, primals, rest[len(active) :])
             return (*outputs, *tangents)
 
         if not self.compiled:
             return push
-        return self._program(("push", active), examples, lambda: self._finish(trace(push, examples)))
+        return self._program(("push", active), examples, lambda: self._compile(trace(push, examples)))
 
     def _program(self, purpose: Hashable, tensors: Carry, build: Callable[[], Any]) -> Any:
+        """Return the traced program for these inputs, and `build` it if no block of this structure has yet."""
         device = tensors[-1].device
         fused_attention = torch.backends.cuda.flash_sdp_enabled()  # the CPU obeys this flag too
         autocast = torch.is_autocast_enabled(device.type)
         training = tuple(part.training for part in self.parts)
-        circumstances = device, autocast, fused_attention, training, self.compiled
-        key = self.structure, purpose, circumstances, tuple((t.shape, t.stride(), t.dtype) for t in tensors)
+        context = device, autocast, fused_attention, training, self.compiled
+        key = self.structure, purpose, context, tuple((t.shape, t.stride(), t.dtype) for t in tensors)
         if key not in _PROGRAMS:
             _PROGRAMS[key] = build()
         return _PROGRAMS[key]
 
-    def _finish(self, graph: Function, thrifty: bool = False) -> Function:
-        """`thrifty` has compiled code recompute what lies between matrix products, which costs no time."""
+    def _compile(self, graph: Function, save_memory: bool = False) -> Function:
+        """Compile a traced graph, if the run asks for that.
+
+        With `save_memory`, the compiled code recomputes what lies between matrix products, which costs no time.
+        """
         program = graph
         if self.compiled:
             from torch._dynamo import config as dynamo
             from torch._functorch import config as functorch
 
             program = torch.compile(graph, dynamic=False, fullgraph=True)
-            program = functorch.patch(aggressive_recomputation=thrifty)(program)
+            program = functorch.patch(aggressive_recomputation=save_memory)(program)
             # DDP already overlaps its reductions between blocks. Dynamo would cut each block every 25 MB.
             program = dynamo.patch(optimize_ddp=False)(program)
 
@@ -130,24 +134,24 @@ class StageRunner(nn.Module):
         return without_autocast
 
 
-def _accumulating_at_once(weights: Carry) -> Carry:
-    """Stand-ins whose gradients reach the weights in time for FSDP to shard them.
+def _with_early_gradients(weights: Carry) -> Carry:
+    """Return aliases of the weights, whose gradients reach the weights in time for FSDP to shard them.
 
-    Autograd would hold every block's whole gradient from the way down until that from the way up arrives.
+    Autograd would otherwise hold every block's whole gradient from the way down until that from the way up arrives.
     """
 
-    def hand_over(weight: Any, stand_in: Tensor) -> None:
+    def hand_over(weight: Any, alias: Tensor) -> None:
         for other in weights:  # all at once, or FSDP would keep a second buffer for those that come later
             if other.requires_grad and other.grad is None:
                 other.grad = torch.zeros_like(other)
-        weight.grad.add_(stand_in.grad)
-        stand_in.grad = None
+        weight.grad.add_(alias.grad)
+        alias.grad = None
 
-    stand_ins = tuple(weight.detach().requires_grad_(weight.requires_grad) for weight in weights)
-    for weight, stand_in in zip(weights, stand_ins, strict=True):
+    aliases = tuple(weight.detach().requires_grad_(weight.requires_grad) for weight in weights)
+    for weight, alias in zip(weights, aliases, strict=True):
         if weight.requires_grad:
-            stand_in.register_post_accumulate_grad_hook(partial(hand_over, weight))
-    return stand_ins
+            alias.register_post_accumulate_grad_hook(partial(hand_over, weight))
+    return aliases
 
 
 def _up_and_down(halves: Halves, weights: int, *tensors: Tensor) -> Sequence[Tensor]:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.core.network import Carry, Stage, StagedNetwork, advance, partially
+from cafm.core.network import Carry, Stage, StagedNetwork, restrict
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
 from cafm.derivatives.runner import StageRunner
 
@@ -28,13 +29,14 @@ def prepare(model: nn.Module, recompute: bool, compiled: bool, sharded: bool = F
 
 
 def is_prepared(network: nn.Module) -> bool:
+    """Whether `prepare` has put runners into this network."""
     return isinstance(network, StagedNetwork) and any(isinstance(s, StageRunner) for s in network.stages())
 
 
 def gradient(
     network: Any, x: Tensor, t: Tensor, condition: TensorDict, second_order: bool
 ) -> tuple[Tensor, Carry]:
-    """The potential and its gradient by (x, t): up through the stages, then down through their pullbacks."""
+    """Return D's value and its gradient by (x, t), going up through the stages and down through their pullbacks."""
     carry: Carry = (x, t)
     active: tuple[bool, ...] = (True, True)
     # Each stage's pullback, and how many active entries of the carry it gave and replaced.
@@ -58,26 +60,24 @@ def gradient(
 def directional(
     network: Any, x: Tensor, t: Tensor, condition: TensorDict, tangents: Carry
 ) -> tuple[Tensor, Tensor]:
-    """The potential and its derivatives along K stacked tangents of (x, t)."""
+    """Return D's value (B,) and its derivatives (K, B) along K stacked tangents of (x, t)."""
     carry: Carry = (x, t)
     for stage, keeps_rest in _stages(network, condition):
         active = [tensor.is_floating_point() for tensor in carry]
         if isinstance(stage, StageRunner):
             outputs, pushed = stage(*carry, *tangents, task="push", active=active)
         else:
-            function, primals = partially(stage, carry, active)
+            function, primals = restrict(stage, carry, active)
             with forward_differentiable():
                 outputs, pushed = pushforward(function, primals, tangents)
-        pushed = tuple(
-            tangent for tangent, output in zip(pushed, outputs, strict=True) if output.is_floating_point()
-        )
+        pushed = tuple(compress(pushed, (output.is_floating_point() for output in outputs)))
         replaced = len(outputs) if keeps_rest else len(carry)
         carry, tangents = (*outputs, *carry[replaced:]), (*pushed, *tangents[sum(active[:replaced]) :])
     return carry[0], tangents[0]
 
 
 def _stages(network: StagedNetwork, condition: TensorDict) -> list[tuple[Stage, bool]]:
-    """Each stage as carry → outputs, and whether the rest of the carry passes by it."""
+    """List each stage as a function of the carry, and whether the entries that it does not replace are kept."""
     first, *middle, last = network.stages()
     condition = network.refine(condition)
     return [(lambda x, t: first(x, t, condition), False), *((stage, True) for stage in middle), (last, False)]
@@ -93,12 +93,12 @@ def _up_runner(
 def _up_plain(
     stage: Stage, carry: Carry, active: tuple[bool, ...], second_order: bool
 ) -> tuple[Carry, tuple[bool, ...], Pullback]:
-    """The cheap stages between blocks are left to autograd."""
-    function, inputs = partially(stage, carry, active)
+    """Run one of the cheap stages between blocks, and leave its pullback to autograd."""
+    function, inputs = restrict(stage, carry, active)
     with torch.enable_grad(), twice_differentiable() if second_order else nullcontext():
         # Aliases keep this inner backward pass away from the hooks that FSDP puts on a block's outputs.
         inputs = tuple(x.view_as(x) if second_order else x.detach().requires_grad_() for x in inputs)
-        outputs = advance((), function(*inputs))
+        outputs = function(*inputs)
     varying = [output for output in outputs if output.requires_grad]
     pullback = partial(
         torch.autograd.grad, varying, inputs, create_graph=second_order, materialize_grads=True

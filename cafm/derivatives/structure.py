@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 _PLAIN = (bool, int, float, complex, str, bytes, slice, range, type(None), Enum, torch.dtype, torch.device)
 _HOOK_TABLES = [name for name in vars(nn.Module()) if "hooks" in name]
-_DEEPEST = 8  # levels of attributes that are compared by value
+_MAX_DEPTH = 8  # levels of attributes that are compared by value
+_KEPT_ALIVE: dict[
+    int, object
+] = {}  # objects that are compared by identity, so that no other takes their `id`
 _NUMBERS: dict[object, int] = {}  # a number is far quicker to look up at every call than a structure
 
 
 def structure_of(block: nn.Module) -> int:
-    """A number that is equal for two blocks only if a trace of one computes the other too.
+    """Return a number that is equal for two blocks only if a trace of one computes the other too.
 
     Every attribute counts, as it is now. What cannot be compared by value is compared by identity, so
     that a doubt costs a second trace and never a wrong result.
@@ -29,8 +32,8 @@ def structure_of(block: nn.Module) -> int:
             return "part", names[id(value)]
         if isinstance(value, _PLAIN):
             return type(value), repr(value)
-        if depth > _DEEPEST or isinstance(value, Tensor | nn.Module | type):
-            return _Identity(value)  # a trace holds such a tensor as a constant
+        if depth > _MAX_DEPTH or isinstance(value, Tensor | nn.Module | type):
+            return _identity(value)  # a trace holds such a tensor as a constant
         if isinstance(value, Mapping):
             return type(value), describe(list(value.items()), depth)
         if isinstance(value, list | tuple | set | frozenset):
@@ -40,15 +43,13 @@ def structure_of(block: nn.Module) -> int:
         if isinstance(value, partial):
             return partial, describe((value.func, value.args, value.keywords), depth)
         if inspect.isroutine(value) or inspect.ismodule(value) or not _is_only_attributes(value):
-            return _Identity(value)
+            return _identity(value)
         return type(value), describe(vars(value), depth + 1)
 
     def attributes(module: nn.Module) -> dict[str, Any]:
         # Hooks are stored under serial numbers, which differ between equal blocks.
-        found = {
-            name: [*value.values()] if name in _HOOK_TABLES else value for name, value in vars(module).items()
-        }
-        return {name: value for name, value in found.items() if name != "training"}
+        hooks = {name: [*table.values()] for name, table in vars(module).items() if name in _HOOK_TABLES}
+        return vars(module) | hooks | {"training": None}  # the runner compares the mode at every call
 
     structure = tuple((type(module), describe(attributes(module), 0)) for module in block.modules())
     return _NUMBERS.setdefault(structure, len(_NUMBERS))
@@ -62,14 +63,7 @@ def _is_only_attributes(value: Any) -> bool:
     )
 
 
-class _Identity:
-    """Equal only for the very same object, which it keeps alive so that no other can take its `id`."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
+def _identity(value: object) -> object:
+    """Return a key that is equal only for the very same object."""
+    _KEPT_ALIVE[id(value)] = value
+    return "object", id(value)

@@ -18,6 +18,8 @@ Function = Callable[..., Sequence[Tensor]]
 
 
 class Halves(NamedTuple):
+    """A function and its pullback as two graphs."""
+
     up: Function  # (*weights, *inputs) → (*outputs, *residuals)
     down: Function  # (*weights, *residuals, *cotangents) → a cotangent for each active input
     outputs: int
@@ -28,11 +30,11 @@ def trace(function: Function, tensors: Sequence[Tensor], for_backward: bool = Fa
 
     Unless it expects a backward pass, a GPU's fused attention is recorded without what that pass needs.
     """
-    stand_ins = [
+    examples = [
         tensor.detach().requires_grad_(for_backward and tensor.is_floating_point()) for tensor in tensors
     ]
     with torch.enable_grad():
-        module = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*stand_ins)
+        module = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
     # Autograd detaches what it saves, which here would cut the second derivative.
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         node.replace_all_uses_with(node.args[0])
@@ -94,6 +96,7 @@ def _descendants(graph: fx.Graph, nodes: Sequence[fx.Node]) -> set[fx.Node]:
 
 
 def _extract(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> fx.GraphModule:
+    """Return the part of a graph that computes `outputs` from `inputs`."""
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     needed = _ancestors(outputs, stop=set(inputs))

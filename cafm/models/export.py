@@ -12,7 +12,7 @@ from cafm.core.stored import StoredModel
 from cafm.models.families import export_family
 from cafm.models.files import write_tensors
 from cafm.models.pipelines import INDEX, SAFE, WEIGHTS
-from cafm.models.torch_files import is_export, marked
+from cafm.models.torch_files import is_export, mark_as_export
 from cafm.utils.errors import require
 from cafm.utils.files import copy_file, move_over, remove_partial_files, replacing, scratch_folder
 from cafm.utils.owned_files import WrittenFiles
@@ -36,6 +36,7 @@ def export(
 
 
 def _write_file(model: StoredModel, result: FileExport, out: Path | None, overwrite: bool) -> Path:
+    """Write a PyTorch file, and return its path."""
     default = model.path.parent / "export" / result.name
     out = out or default
     if out.is_dir() or not out.suffix:
@@ -52,7 +53,7 @@ def _write_file(model: StoredModel, result: FileExport, out: Path | None, overwr
     with replacing(out, model.path) as partial:
         try:
             with partial.open("wb") as file:
-                torch.save(marked(result.content, result.arguments), file)
+                torch.save(mark_as_export(result.content, result.arguments), file)
         except RuntimeError as error:  # after a failed write, torch fails again as it closes the archive
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
@@ -63,6 +64,7 @@ def _write_file(model: StoredModel, result: FileExport, out: Path | None, overwr
 def _write_pipeline(
     model: StoredModel, result: PipelineExport, subfolder: str, out: Path | None, overwrite: bool
 ) -> Path:
+    """Write a diffusers pipeline, and return its folder."""
     require(out or model.path.is_file(), f"{model.path} is a pipeline already. Give --out to copy it.")
     default = (model.path.parent / "export" / "diffusers").resolve()
     out = out.resolve() if out else default

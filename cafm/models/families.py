@@ -11,7 +11,7 @@ from cafm.utils.errors import UsageError, require, suggest
 
 
 def families() -> list[Component]:
-    """Every family in the order of asking: a user's before cafm's, and a subclass before its base."""
+    """List every family in the order of asking: a user's before cafm's, and a subclass before its base."""
     known = components("family").values()
     return sorted(known, key=lambda c: (c.cls.__module__.startswith("cafm."), -len(c.cls.__mro__), c.name))
 
@@ -22,11 +22,10 @@ def interpret(checkpoint: Checkpoint) -> StoredModel:
     for component in families():
         family = component.build()
         try:
-            model = read(checkpoint) if (read := FamilyOptions(family).read) else None
+            if (read := FamilyOptions(family).read) and (model := read(checkpoint)):
+                return replace(model, files=(path,), family=family)
         except (KeyError, ValueError) as error:
             raise UsageError(f"{path} looks like a {family.network}, but is incomplete: {error}.") from None
-        if model:
-            return replace(model, files=(path,), family=family)
     return StoredModel(path, checkpoint.tensors, None, (path,))
 
 
@@ -36,15 +35,12 @@ def verify(model: StoredModel, interpolant: str, remedy: str, **network_argument
         test(model, interpolant, remedy, **network_arguments)
 
 
-def pipeline_family(kind: object, location: object) -> Any:
-    """The family that reads pipelines of the class `kind`."""
+def pipeline_family(kind: str, location: object) -> Any:
+    """Build the family that reads pipelines of the class `kind`."""
     known = {FamilyOptions(component.cls).pipeline: component for component in reversed(families())}
     listed = ", ".join(sorted(filter(None, known)))
-    require(
-        isinstance(kind, str) and kind in known,
-        f"{location} holds a {kind}. Of diffusers' pipelines, cafm reads: {listed}.",
-    )
-    return known[str(kind)].build()
+    require(kind in known, f"{location} holds a {kind}. Of diffusers' pipelines, cafm reads: {listed}.")
+    return known[kind].build()
 
 
 def export_family(model: StoredModel, format: str, options: dict[str, Any]) -> Any:
@@ -68,7 +64,7 @@ def export_family(model: StoredModel, format: str, options: dict[str, Any]) -> A
 
 
 def sampling_protocol(name: str) -> SamplingProtocol:
-    """The protocol of that name, which is "default" or a family's."""
+    """Return the protocol of that name, which is "default" or a family's."""
     known = {"default": SamplingProtocol()}
     for component in reversed(families()):
         known |= FamilyOptions(component.cls).protocols

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from cafm.config.syntax import as_lists
 from cafm.core.contracts.family import Checkpoint
-from cafm.core.contracts.options import ComponentOptions, FamilyOptions
-from cafm.core.registry import components, find_stored, make
+from cafm.core.contracts.options import FamilyOptions
+from cafm.core.registry import components, make, options_of
 from cafm.core.stored import FORMAT, PARTS, Card, StoredModel, make_card
 from cafm.models import pipelines
 from cafm.models.families import interpret
 from cafm.models.integrity import checksum, zeroed_tensor
 from cafm.models.model import Model
-from cafm.models.torch_files import read_torch_file, unwrapped
+from cafm.models.torch_files import read_torch_file, strip_wrappers
 from cafm.utils.errors import UsageError, require
 from cafm.utils.files import CachedDigest, replacing, require_not_url
 
@@ -48,13 +48,13 @@ def card_of(model: Model) -> Card:
 
 
 def write_model(path: Path, tensors: Mapping[str, Tensor], card: Card) -> None:
+    """Write a model file, with its card and a checksum of its tensors."""
     write_tensors(path, tensors, {"cafm": json.dumps(card | {"checksum": checksum(tensors)})})
 
 
-def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], source: Path | None = None
-) -> None:
-    with replacing(path, source) as partial:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    """Write a safetensors file, whole or not at all."""
+    with replacing(path) as partial:
         try:
             save_file(dict(tensors), partial, metadata=metadata)
         except SafetensorError as error:
@@ -80,19 +80,16 @@ def read_weights(location: str | Path) -> StoredModel:
         return _unless_zeroed(interpret(read_torch_file(path)))
     tensors, header = _read_safetensors(path)
     if header is None:
-        return _unless_zeroed(interpret(Checkpoint(path, unwrapped(tensors))))
+        return _unless_zeroed(interpret(Checkpoint(path, strip_wrappers(tensors))))
     return _checked_model(path, tensors, header)
 
 
 def is_whole(path: Path) -> bool:
-    """False for a model file that is missing, cut or zeroed. One from a newer cafm raises UsageError."""
-    if not path.is_file():
-        return False
+    """Whether a model file exists and is undamaged. One from a newer cafm raises UsageError."""
     try:
-        read_weights(path)
+        return path.is_file() and bool(read_weights(path))
     except DamagedFile:
         return False
-    return True
 
 
 def digest_of(stored: StoredModel) -> str:
@@ -113,11 +110,12 @@ def digest_of(stored: StoredModel) -> str:
 
 
 def runs_in(folder: Path) -> list[Path]:
+    """List the runs with a model that lie directly in `folder`."""
     return [model.parent for model in sorted(folder.glob(f"*/{MODEL_FILE}"))]
 
 
 def relocated(stored: StoredModel, pipeline: str | Path | None) -> StoredModel:
-    """With the VAE and the text encoder of `pipeline`, for a model whose own folder has moved."""
+    """Point a model at the VAE and the text encoder in `pipeline`, because its own folder has moved."""
     if pipeline is None:
         return stored
     card, (_, theirs) = dict(stored.card or {}), pipelines.describe(pipeline)
@@ -126,14 +124,14 @@ def relocated(stored: StoredModel, pipeline: str | Path | None) -> StoredModel:
             stored.stated(part) and card[part]["component"] == theirs[part]["component"],
             f"{stored.path} does not use a pipeline's VAE and text encoder. Leave --pipeline out.",
         )
-        places = ComponentOptions(find_stored(card[part]).cls).locations
+        places = options_of(card[part]["component"]).locations
         moved = {name: theirs[part]["arguments"][name] for name in places}
         card[part] = card[part] | {"arguments": card[part]["arguments"] | moved}
     return replace(stored, card=card)
 
 
 def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], str | None]:
-    """The tensors, and the text of the card if there is one."""
+    """Return a file's tensors, and the text of its card if it has one."""
     path.open("rb").close()  # safetensors reports a file that may not be read as missing
     try:
         with safe_open(path, "pt") as file:
@@ -164,17 +162,15 @@ def _checked_model(path: Path, tensors: dict[str, Tensor], header: str) -> Store
 
 
 def _is_spec(spec: Any) -> bool:
-    """Whether it has the form of `Spec.to_json`, as have the components among its arguments."""
-    kinds = {"component": str, "module": str, "arguments": dict}
-    if not all(isinstance(spec[key], kind) for key, kind in kinds.items()):
-        return False
-    inner = (
-        value for value in spec["arguments"].values() if isinstance(value, dict) and "component" in value
-    )
-    return all(map(_is_spec, inner))
+    """Whether a card's entry has the form of `Spec.to_json`, as must the components among its arguments."""
+    match spec:
+        case {"component": str(), "module": str(), "arguments": dict(arguments)}:
+            return all(_is_spec(v) for v in arguments.values() if isinstance(v, dict) and "component" in v)
+    return False
 
 
 def _unless_zeroed(stored: StoredModel, holes: bool = False) -> StoredModel:
+    """Pass on a model without a checksum, unless some of its weights have been overwritten with zeros."""
     if name := zeroed_tensor(stored.tensors, stored.stated("network"), holes):
         raise DamagedFile(stored.path, f"{name} has been overwritten with zeros")
     return stored
@@ -190,16 +186,13 @@ def _checksum_of(stored: StoredModel) -> str:
 
 
 def _defining_settings(spec: dict[str, Any]) -> dict[str, Any]:
-    """A part's name and arguments. Our defaults are left out, so that a new parameter changes no digest."""
-    ours = components().get(spec["component"]) if spec["module"].startswith("cafm.") else None
-    options = ComponentOptions(ours and ours.cls)
-    incidental = {*options.incidental, *options.locations}
-    defaults = (
-        {name: as_lists(parameter.default) for name, parameter in ours.parameters.items()} if ours else {}
-    )
-    arguments = {
-        name: value
-        for name, value in spec["arguments"].items()
-        if name not in incidental and (name not in defaults or as_lists(value) != defaults[name])
-    }
-    return {"component": spec["component"], "arguments": arguments}
+    """Return a part's name, and those of its arguments that decide what it computes.
+
+    The defaults of cafm's components are left out, so that a new parameter changes no digest.
+    """
+    name, options = spec["component"], options_of(spec["component"])
+    ignored = {*options.incidental, *options.locations}
+    if spec["module"].startswith("cafm.") and name in components():
+        defaults = {key: as_lists(p.default) for key, p in components()[name].parameters.items()}
+        ignored |= {key for key in defaults if as_lists(spec["arguments"].get(key)) == defaults[key]}
+    return {"component": name, "arguments": {k: v for k, v in spec["arguments"].items() if k not in ignored}}

@@ -9,9 +9,10 @@ from cafm.models.sampling import Sampling
 
 
 class GuidedField:
-    """One network call for each evaluation: a doubled batch where guidance acts, a plain one elsewhere.
+    """Applies classifier-null guidance to a generator.
 
-    `empty` is the empty condition for the same samples. Unguided sampling needs none.
+    `empty` is the empty condition for the same samples. Unguided sampling needs none. Where guidance acts,
+    both conditions go through the network as one batch of twice the size, if their shapes allow that.
     """
 
     def __init__(
@@ -21,29 +22,25 @@ class GuidedField:
         self.interpolant = generator.interpolant
         self.sampling = sampling
         self.condition = condition
-        self.guided: list[TensorDict] = [] if empty is None else _joined(condition, empty)
+        self.empty = empty
+        self.both = None  # stays so for prompts that are padded to different lengths
+        if empty is not None and all(v.shape == empty[key].shape for key, v in condition.items(True, True)):
+            self.both = TensorDict.cat([condition, empty])
 
     def __call__(self, x: Tensor, t: float, target: float | None = None) -> Tensor:
         times = [min(t, self.generator.latest_time)] if target is None else [t, target]
         scale = self.sampling.guidance_at(t)
         if scale == 1:
             return self._velocity(x, times, self.condition)
-        if len(self.guided) == 1:
-            conditional, free = self._velocity(torch.cat([x, x]), times, self.guided[0]).chunk(2)
+        if self.both is not None:
+            conditional, null = self._velocity(torch.cat([x, x]), times, self.both).chunk(2)
         else:
-            conditional, free = (self._velocity(x, times, condition) for condition in self.guided)
-        velocity = free + scale * (conditional - free)
+            conditional, null = self._velocity(x, times, self.condition), self._velocity(x, times, self.empty)
+        velocity = null + scale * (conditional - null)
         if (channels := self.sampling.channels) is not None:
             velocity[:, channels:] = conditional[:, channels:]
         return velocity
 
-    def _velocity(self, x: Tensor, times: list[float], condition: TensorDict) -> Tensor:
+    def _velocity(self, x: Tensor, times: list[float], condition: TensorDict | None) -> Tensor:
         t, *target = (x.new_full((len(x),), time) for time in times)
         return self.generator(x, t, condition, *target)
-
-
-def _joined(condition: TensorDict, empty: TensorDict) -> list[TensorDict]:
-    """Both as one batch, unless they are padded to different lengths, as prompts may be."""
-    if all(value.shape == empty[key].shape for key, value in condition.items(True, True)):
-        return [TensorDict.cat([condition, empty])]
-    return [condition, empty]

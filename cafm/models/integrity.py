@@ -20,7 +20,7 @@ BLOCK = 128  # bytes; this many zeros in a row are no accident of training
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> str:
-    """A digest of each tensor's name, type, shape and CRC-32, which is about as fast as reading them."""
+    """Return a digest of each tensor's name, type, shape and CRC-32. It is about as fast as reading them."""
     names = sorted(tensors)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         sums = pool.map(lambda name: zlib.crc32(_bytes(tensors[name]).data), names)
@@ -32,9 +32,10 @@ def checksum(tensors: Mapping[str, Tensor]) -> str:
 
 
 def zeroed_tensor(tensors: Mapping[str, Tensor], network: dict[str, Any] | None, holes: bool) -> str | None:
-    """For a file without a checksum: a tensor with zeros that training cannot have left, if there is one.
+    """Find a tensor with zeros that training cannot have left, in a file that has no checksum.
 
     That is a matrix which starts at random and is now zero or, with `holes`, any that has a stretch of zeros.
+    `network` is the card's entry for the network. Returns the tensor's name, or None.
     """
     if all(map(_is_zero, tensors.values())):
         return next(iter(tensors), None)
@@ -67,7 +68,7 @@ def _is_zero(tensor: Tensor) -> bool:
 
 
 def _has_hole(matrix: Tensor) -> bool:
-    """Whole rows of zeros do not count: they may be units that are not used."""
+    """Whether a matrix has a stretch of zeros. Whole rows do not count, since they may be unused units."""
     return _has_zero_block(matrix) and _has_zero_block(matrix[matrix.flatten(1).any(1)])
 
 

@@ -24,11 +24,16 @@ def load(
     interpolant: Interpolant | None = None,
     **network_arguments: Any,
 ) -> Model:
-    """Load a run's folder, a model file, or a checkpoint, pipeline folder or Hub name that a family knows.
+    """Load a model for sampling, in evaluation mode and without gradients.
 
+    path: a run's folder, a model file, or a checkpoint, pipeline folder or Hub name that a family knows.
+    device: where the weights go.
     pipeline: where a run's VAE and text encoder now are, if their folder has moved.
-    interpolant: the path of a bare state dict, if that is not its family's usual one.
-    network_arguments: what a checkpoint's shapes cannot tell for a size of one's own, such as `heads`.
+    interpolant: the path of a bare state dict, such as `cafm.make("GVP")`, if it is not its family's usual one.
+    network_arguments: what a checkpoint's shapes cannot tell about a size of one's own, such as `heads=2`.
+
+    A file never runs code, so import the module of a component of your own first.
+    Raises `UsageError` if the file is damaged, or holds a model that cafm would compute wrongly.
     """
     stored = relocated(read_weights(path), pipeline)
     if stored.card is None:

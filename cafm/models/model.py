@@ -26,47 +26,67 @@ Conditions = Condition | Sequence[Condition] | Tensor | TensorDict
 
 @dataclass
 class Model:
-    """What `cafm.load` returns."""
+    """A generator with everything needed to sample from it. `cafm.load` returns one.
+
+    generator: the `nn.Module` that maps (x, t, condition) to a velocity. Its `network` holds the weights.
+    shape: that of one sample in the flow's space, such as (4, 32, 32) for latents.
+    codec: turns that space back into images.
+    conditioner: turns classes or prompts into the network's condition.
+    sampling: the sampler, the guidance and the other choices of `Sampling`.
+
+    A condition is a class number, a class name, a prompt, or None for the empty condition. Several are given as
+    a sequence, as a tensor of class numbers, or as the TensorDict that `condition` returns.
+    """
 
     generator: Generator
-    shape: tuple[int, ...]  # of one sample in the flow's space
+    shape: tuple[int, ...]
     codec: Codec
     conditioner: Conditioner
     sampling: Sampling = field(default_factory=lambda: make("Sampling"))
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the weights."""
         return next(self.generator.parameters()).device
 
     @property
     def batch(self) -> int:
-        """How many samples are drawn at once unless the caller says: more of small ones."""
+        """How many samples `sample` draws at once by default: from 16 large ones to 1,024 small ones."""
         return min(max(2**18 // math.prod(self.shape), 16), 1024)
 
     @property
     def any_size(self) -> bool:
+        """Whether `with_size` can change the size of the images."""
         return NetworkOptions(self.generator.network).any_size
 
     @property
     def decoder(self) -> Codec:
+        """The codec that decodes samples: `codec`, unless `sampling` names another autoencoder."""
         return self.sampling.decoding(self.codec)
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
-        """Of one decoded sample."""
+        """The shape of one decoded sample, such as (3, 256, 256)."""
         with torch.no_grad():
             return tuple(self.decoder.decode(torch.zeros(1, *self.shape, device=self.device)).shape[1:])
 
     def to(self, device: torch.device | str) -> "Model":
+        """Move the weights to `device`, in place, and return the model."""
         self.generator.to(device)
         return self
 
     def with_sampling(self, **changes: Any) -> "Model":
-        """The same weights under other choices, for example `with_sampling(guidance=1.3)`."""
+        """Return a model that shares these weights and samples in another way.
+
+        `changes` are parameters of `Sampling`, as in `with_sampling(guidance=1.3, sampler=cafm.make("Euler"))`.
+        """
         return replace(self, sampling=self.sampling.replace(**changes))
 
     def with_size(self, height: int, width: int) -> "Model":
-        """The same weights for images of another size in pixels, if the network allows that."""
+        """Return a model that shares these weights and draws images of `height` × `width` pixels.
+
+        Raises `UsageError` if the network takes one size only, or if its patches do not divide the sides.
+        """
         require(self.any_size, "This model draws samples of one size only.")
         require(min(height, width) > 0, f"The sides must be positive, not {width}×{height}.")
         shape = tuple(self.codec.shape((self.sample_shape[0], height, width)))
@@ -79,7 +99,7 @@ class Model:
         return replace(self, shape=shape)
 
     def protocol(self) -> dict[str, Any]:
-        """Every choice that shapes the samples here, as JSON values, to be stored beside them."""
+        """Return every choice that shapes the samples, as JSON values that can be stored beside them."""
         sampling = self.sampling
         return {
             "protocol": sampling.protocol,
@@ -96,7 +116,12 @@ class Model:
         }
 
     def velocity(self, x: Tensor, t: Tensor | float, condition: Conditions = None) -> Tensor:
-        """Unguided dx/dt at x (B, ...). `t` and `condition` are one value for all samples, or one each."""
+        """Return the unguided velocity dx/dt, in the shape of x. It is differentiable by x.
+
+        x: (B, *shape) in the flow's space, with the weights' type and device.
+        t: a number or (B,), from 0 (data) to 1 (noise).
+        condition: one for all samples, or one for each.
+        """
         dtype = next(self.generator.parameters()).dtype
         require(
             isinstance(x, Tensor) and (x.dtype == dtype or torch.is_autocast_enabled(x.device.type)),
@@ -111,7 +136,13 @@ class Model:
         return self.generator(x, times.to(x.device).expand(len(x)), self.condition(condition).expand(len(x)))
 
     def sample(self, condition: Conditions = None, seed: int = 0, batch: int | None = None) -> Tensor:
-        """One decoded sample for each condition. Sample i depends only on the seed, i and its condition."""
+        """Draw one sample for each condition, and return them decoded as (N, *sample_shape) on `device`.
+
+        Images are floats in about [−1, 1]. Sample i depends only on `seed`, on i and on its condition.
+
+        condition: one condition, or N of them. `[None] * 8` gives eight unconditional samples.
+        batch: how many samples go through the network at once.
+        """
         conditions = condition if isinstance(condition, TensorDict) else _listed(condition)
         require(len(conditions), "There is nothing to sample: give at least one condition.")
         indices, batch = range(len(conditions)), batch or self.batch
@@ -120,7 +151,10 @@ class Model:
 
     @torch.no_grad()
     def sample_batch(self, conditions: Conditions, indices: Sequence[int], seed: int) -> Tensor:
-        """The decoded samples with the given indices, all at once."""
+        """Draw the samples of `seed` that have the given indices, in one batch, as (len(indices), *sample_shape).
+
+        `conditions` has one entry for each index. Use this to divide a large job among processes.
+        """
         if self.sampling.guidance == 1:
             condition, empty = self.condition(conditions), None
         elif isinstance(conditions, TensorDict):
@@ -139,7 +173,7 @@ class Model:
         return self.decoder.decode(x)
 
     def condition(self, conditions: Conditions) -> TensorDict:
-        """The networks' form of class numbers, class names or prompts."""
+        """Turn N conditions into the TensorDict of batch size N that `generator` takes, on `device`."""
         if isinstance(conditions, TensorDict):
             return conditions.to(self.device)
         values = _listed(conditions)
@@ -148,9 +182,10 @@ class Model:
 
 
 def _listed(conditions: Any) -> list[Condition]:
-    given = _plain(conditions)
+    """Return one condition or several as a list of Python values."""
+    given = _as_python(conditions)
     several = isinstance(given, Iterable) and not isinstance(given, str)
-    values = list(map(_plain, given)) if several else [given]
+    values = list(map(_as_python, given)) if several else [given]
     for value in values:
         if not isinstance(value, Condition):
             raise UsageError(
@@ -159,13 +194,13 @@ def _listed(conditions: Any) -> list[Condition]:
     return values
 
 
-def _plain(value: Any) -> Any:
+def _as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 @contextmanager
 def _evaluating(module: nn.Module) -> Iterator[None]:
-    """Dropout would make a sample depend on its batch."""
+    """Use evaluation mode inside the block, since dropout would make a sample depend on its batch."""
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:

@@ -10,10 +10,10 @@ from cafm.utils.randomness import derive_seed
 
 
 class Noise:
-    """Each call gives the next standard normal draw (B, *shape) of the samples with the given indices."""
+    """Seeded noise for the samples with the given indices. Each call returns the next draw, (B, *shape)."""
 
     def __init__(self, seed: int, indices: Iterable[int], shape: tuple[int, ...], like: Tensor) -> None:
-        # torch's CPU generator keeps 32 bits of a seed, so one job of 50,000 in four would hold twins.
+        # torch's CPU generator keeps 32 bits of a seed, so one in four jobs of 50,000 would repeat a sample.
         self.streams = [np.random.default_rng(derive_seed(seed, "noise", i)) for i in indices]
         self.shape = shape
         self.device, self.dtype = like.device, torch.promote_types(like.dtype, torch.float32)

@@ -20,7 +20,7 @@ SAFE = (".json", ".safetensors", ".jinja", ".txt", ".model")  # of a part: never
 
 
 def is_pipeline(location: str | Path) -> bool:
-    """A local path comes first. A missing one is taken for a Hub name only if it can hardly be a typo."""
+    """Whether `location` is a pipeline's folder, or a Hub name that can hardly be a mistyped path."""
     path = Path(location).expanduser()
     if path.exists():
         return (path / INDEX).is_file()
@@ -36,7 +36,7 @@ def is_pipeline(location: str | Path) -> bool:
 
 
 def fetch(location: str | Path, patterns: Sequence[str]) -> Path:
-    """The folder itself, or the Hub's cache with the matching files in it."""
+    """Return a local folder as it is, or download the matching files from the Hub and return their folder."""
     require_not_url(location)
     if (path := Path(location).expanduser()).is_dir():
         return path
@@ -51,7 +51,7 @@ def fetch(location: str | Path, patterns: Sequence[str]) -> Path:
 
 
 def fetch_part(location: str, subfolder: str) -> Path:
-    """The folder of the VAE, the text encoder or the tokenizer."""
+    """Return the folder of a pipeline's VAE, text encoder or tokenizer, downloading it if necessary."""
     path = Path(location).expanduser()
     require(
         path.exists() or not path.is_absolute(), f"{path} does not exist. Give its new place as --pipeline."
@@ -62,20 +62,22 @@ def fetch_part(location: str, subfolder: str) -> Path:
 
 
 def describe(location: str | Path) -> tuple[Any, Card]:
-    """A pipeline's family and its card, from its configuration alone."""
-    folder = fetch(location, [INDEX])
-    family = pipeline_family(read_json(folder / INDEX).get("_class_name"), location)
-    place = str(folder.resolve()) if Path(location).expanduser().is_dir() else str(location)
+    """Return a pipeline's family and its card, from its configuration alone."""
+
+    def config(name: str) -> dict[str, Any]:
+        return read_json(fetch(location, [name]) / name)
+
+    family = pipeline_family(str(config(INDEX).get("_class_name")), location)
+    folder = Path(location).expanduser()
+    place = folder.resolve() if folder.is_dir() else location
     try:
-        return family, family.describe(
-            Pipeline(place, lambda name: read_json(fetch(location, [name]) / name))
-        )
+        return family, family.describe(Pipeline(str(place), config))
     except KeyError as error:
         raise UsageError(f"The configuration in {location} lacks {error}. Download it again.") from None
 
 
 def weight_files(location: str | Path, subfolder: str) -> list[Path]:
-    """The files of the network in `subfolder`, whole or in shards."""
+    """List the files of the network in `subfolder`, which is one file or several shards."""
     folder = fetch(location, [f"{subfolder}/{WEIGHTS}*", f"{subfolder}/*-of-*.safetensors"]) / subfolder
     index = folder / f"{WEIGHTS}.index.json"
     names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {WEIGHTS}
@@ -86,6 +88,7 @@ def weight_files(location: str | Path, subfolder: str) -> list[Path]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a pipeline's JSON files."""
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Every choice between a generator's weights and its 8-bit images."""
+"""The choices that lead from a generator's weights to 8-bit images."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class Sampling:
     guidance: the scale w in v_u + w·(v_c − v_u); 1 is unguided.
     interval: guidance acts where low < t < high. A high of 1 includes t = 1.
     channels: how many leading channels are guided.
-    noise_scale: the deviation of the starting noise.
+    noise_scale: the standard deviation of the starting noise.
     labels: the classes of a large job: in turn, in equal sorted runs, or independent uniform draws.
     decoder: the autoencoder that decodes latents, in place of the codec's own.
     rounding: how [−1, 1] becomes 8 bits.
@@ -63,21 +63,22 @@ class Sampling:
         )
 
     def replace(self, **changes: Any) -> "Sampling":
-        """A copy with other choices, for example `replace(guidance=1.3)`."""
+        """Return a copy with other choices, for example `replace(guidance=1.3)`."""
         return make("Sampling", **{**spec_of(self).arguments, **changes})
 
     def guidance_at(self, t: float) -> float:
+        """Return the guidance scale at time t, which is 1 outside the interval."""
         low, high = self.interval
         t = round(t, 9)  # a grid point on the boundary must not fall inside by rounding
         return self.guidance if low < t and (t < high or high == 1) else 1.0
 
     def noise_scale_for(self, shape: tuple[int, ...]) -> float:
-        """The deviation of the starting noise for samples of this shape."""
+        """Return the standard deviation of the starting noise for samples of this shape."""
         side = self._defaults.noise_side
         return self.noise_scale or (max(1.0, shape[-1] / side) if side else 1.0)
 
     def decoding(self, codec: Codec) -> Codec:
-        """The codec with this protocol's decoder. The protocol itself never replaces a user's own VAE."""
+        """Return the codec that decodes samples. A protocol alone never replaces a user's own VAE."""
         options = CodecOptions(codec)
         wanted = self.decoder or self._defaults.decoders.get(options.weights_name or "")
         if wanted in (None, options.weights_name):
@@ -87,7 +88,7 @@ class Sampling:
         return options.with_decoder(wanted)
 
     def conditions(self, conditioner: Conditioner, count: int, seed: int) -> list[Condition]:
-        """What each of `count` samples shows, when the user has not said."""
+        """Choose the conditions of `count` samples, for a user who has not given any."""
         if not conditioner.classes:
             return conditioner.examples(count)
         drawn = ConditionerOptions(conditioner).drawn_classes or range(conditioner.classes)
@@ -97,4 +98,5 @@ class Sampling:
         return [drawn[i * classes // count if self.labels == "sorted" else i % classes] for i in range(count)]
 
     def to_bytes(self, images: Tensor) -> Tensor:
+        """Round images in [−1, 1] to uint8."""
         return to_bytes(images, self.rounding)

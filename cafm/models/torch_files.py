@@ -19,8 +19,8 @@ SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|net\.)+|(?<=\.)_orig_mod\.")
 
 
-def marked(content: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """An export's content with its trainer's arguments attached, where `load_state_dict` overlooks them."""
+def mark_as_export(content: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Attach a trainer's arguments to an export's content, in a place that `load_state_dict` ignores."""
     result: Any = OrderedDict(content)
     result._metadata = {"cafm": arguments}
     return result
@@ -29,7 +29,7 @@ def marked(content: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]
 def read_torch_file(path: Path) -> Checkpoint:
     """Read a PyTorch file's weights and its trainer's arguments, without running any code in it."""
     content = _load(path)
-    arguments = _mark(content)
+    arguments = _export_mark(content)
     if isinstance(content, dict):
         arguments = content.get("args", arguments)
         content = next((content[name] for name in ENTRIES if isinstance(content.get(name), dict)), content)
@@ -37,10 +37,9 @@ def read_torch_file(path: Path) -> Checkpoint:
         isinstance(content, dict) and content and all(isinstance(v, Tensor) for v in content.values()),
         f"{path} is no state dict, and has none under {', '.join(ENTRIES)}.",
     )
-    arguments = vars(arguments) if isinstance(arguments, argparse.Namespace) else arguments
-    return Checkpoint(
-        path, unwrapped(content), arguments if isinstance(arguments, dict) else {}, _saved_as(path)
-    )
+    if not isinstance(arguments, dict):
+        arguments = vars(arguments) if isinstance(arguments, argparse.Namespace) else {}
+    return Checkpoint(path, strip_wrappers(content), arguments, _saved_as(path))
 
 
 def is_export(path: Path, in_default_place: bool) -> bool:
@@ -49,12 +48,12 @@ def is_export(path: Path, in_default_place: bool) -> bool:
         if _saved_as(path) != "archive":  # someone has saved it again, by its path
             return False
         # An export of cafm 0.1.0 bears no mark, so it is known only as a state dict in the default place.
-        return _mark(_load(path)) is not None or (in_default_place and bool(read_torch_file(path)))
+        return _export_mark(_load(path)) is not None or (in_default_place and bool(read_torch_file(path)))
     except UsageError:
         return False
 
 
-def _mark(content: Any) -> Any:
+def _export_mark(content: Any) -> Any:
     metadata = getattr(content, "_metadata", None)
     return metadata.get("cafm") if isinstance(metadata, dict) else None
 
@@ -81,6 +80,7 @@ def _load(path: Path) -> Any:
 
 
 def _saved_as(path: Path) -> str:
+    """Return the file name that torch.save recorded. It is "archive" if torch was given an open file."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.namelist()[0].partition("/")[0]
@@ -88,6 +88,6 @@ def _saved_as(path: Path) -> str:
         return ""
 
 
-def unwrapped(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Without what DDP, compilation and trainers' wrappers add to the names."""
+def strip_wrappers(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Remove from the tensors' names what DDP, compilation and trainers' wrappers have added."""
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}

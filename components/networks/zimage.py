@@ -16,7 +16,7 @@ from torch.nn import functional
 import cafm
 from cafm.components.networks.layers import RMSNorm
 from cafm.core.contracts.flow import Output
-from cafm.core.network import Carry, Stage, StagedNetwork, advance, initialize_all
+from cafm.core.network import Carry, Stage, StagedNetwork, as_carry, initialize_all
 from cafm.utils.errors import import_extra, require
 
 CONFIG_NAMES = {  # ours, and diffusers'
@@ -129,7 +129,7 @@ class ZImage(StagedNetwork):
         rotation = self._rotation(functional.pad(index[None, :, None] + 1, (0, 2)))
         rotation = rotation.repeat(len(h), 1, 1, 1, 1)  # forward mode refuses an expanded tensor
         for block in self.context_refiner:
-            (h,) = advance((), block(h, rotation, attended))
+            (h,) = as_carry(block(h, rotation, attended))
         return TensorDict(caption=h, attended=attended, rotation=rotation, batch_size=[len(h)])
 
     def _embed(self, x: Tensor, t: Tensor, refined: TensorDict) -> Carry:

@@ -43,7 +43,7 @@ class FakeGPU(TorchDispatchMode):
         if operator is torch.ops.cafm.attention_second.default:  # its tiles take memory too
             tensors, bias, scale, _ = args
             with self:
-                return list(attention.second_derivative(*tensors, bias, scale))
+                return attention.second_derivative(tensors, bias, scale)
         with self.fake:
             if operator in (aten.index.Tensor, aten.index_put_.default):
                 args = (args[0], [_as_numbers(index) for index in args[1]], *args[2:])

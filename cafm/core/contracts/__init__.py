@@ -7,12 +7,22 @@ Components draw random numbers from torch's default generator, which the loop se
 from cafm.core.contracts import data, evaluation, family, flow, sampling, training
 
 KINDS: dict[str, type] = {
-    **flow.KINDS,
-    **training.KINDS,
-    **data.KINDS,
-    **sampling.KINDS,
-    **evaluation.KINDS,
-    **family.KINDS,
+    "interpolant": flow.Interpolant,
+    "time_sampler": flow.TimeSampler,
+    "network": flow.Network,
+    "objective": training.Objective,
+    "formulation": training.Formulation,
+    "contrastive": training.Contrastive,
+    "regularizer": training.Regularizer,
+    "schedule": training.Schedule,
+    "curve": training.Curve,
+    "source": data.Source,
+    "codec": data.Codec,
+    "conditioner": data.Conditioner,
+    "sampler": sampling.Sampler,
+    "extractor": evaluation.Extractor,
+    "metric": evaluation.Metric,
+    "family": family.Family,
 }
 
 # What the run passes to a constructor, and a gin file therefore does not.

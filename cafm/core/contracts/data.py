@@ -12,6 +12,8 @@ Condition = int | str | None  # as a user gives it: a class number, a class name
 
 @dataclass(frozen=True)
 class DataInfo:
+    """What a source says about its data before any batch is read."""
+
     shape: tuple[int, ...]  # of one sample before any codec: (channels, height, width) or (features,)
     classes: int = 0  # 0 for unlabelled data
     class_names: tuple[str, ...] = ()
@@ -41,14 +43,18 @@ class Cursor:
 
 
 class Batches(Protocol):
-    """Endless TensorDicts on the CPU with "x" (uint8 images, or floats) and "label" (int64) or "text"."""
+    """An endless iterator over one rank's batches."""
 
-    def __next__(self) -> TensorDict: ...
+    def __next__(self) -> TensorDict:
+        """Return a TensorDict of B samples on the CPU.
+
+        "x" is (B, C, H, W) uint8 images or (B, ...) floats. Conditional data adds "label" (B,) as int64, or "text".
+        """
 
     def state(self) -> Any:
-        """What resuming needs besides the step, as JSON values.
+        """Return what resuming needs besides the step, as JSON values.
 
-        It is cheap, and describes the position after the last batch returned, even if `next` has since raised.
+        It must be cheap, and describe the position after the last batch returned, even if `next` has since raised.
         """
 
     def close(self) -> None:
@@ -57,29 +63,34 @@ class Batches(Protocol):
 
 @runtime_checkable
 class Source(Protocol):
-    """Endless, resumable batches."""
+    """Supplies a run with endless batches that can be resumed at any step."""
 
     @property
-    def info(self) -> DataInfo: ...
+    def info(self) -> DataInfo:
+        """The data's shape, classes and size."""
 
-    def batches(self, cursor: Cursor) -> Batches: ...
+    def batches(self, cursor: Cursor) -> Batches:
+        """Start reading at `cursor`. Equal cursors give equal batches."""
 
 
 @runtime_checkable
 class Codec(Protocol):
-    """Translates between samples and the space in which the flow lives."""
+    """Translates between samples and the space in which the flow lives.
+
+    A training batch passes through `encode(compress(x))`, and a generated one through `decode`.
+    """
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of one encoded sample."""
+        """Return the shape of one encoded sample, given that of one sample of the data."""
 
     def compress(self, x: Tensor) -> Tensor:
-        """The costly and deterministic part of encoding, which shards may store."""
+        """Do the costly and deterministic part of encoding on a source's "x" (B, ...). Shards may store it."""
 
     def encode(self, compressed: Tensor) -> Tensor:
-        """The cheap part, with any augmentation; gives float32."""
+        """Do the cheap part, with any augmentation. Return float32 of shape (B, *shape)."""
 
     def decode(self, x: Tensor) -> Tensor:
-        """Back to samples; images lie in about [−1, 1]."""
+        """Turn x (B, *shape) back into samples. Images are (B, C, H, W) and lie in about [−1, 1]."""
 
 
 @runtime_checkable
@@ -92,13 +103,13 @@ class Conditioner(Protocol):
     classes: int  # what the networks are built for
 
     def __call__(self, fields: TensorDict, drop: Tensor) -> TensorDict:
-        """Samples with `drop` (B,) set get the empty condition. The result lies on the device of `drop`."""
+        """Return the condition of B samples, on the device of `drop`.
+
+        `fields` come from a source or from `parse`. Samples for which `drop` (B,) is True get the empty condition.
+        """
 
     def parse(self, conditions: Sequence[Condition]) -> TensorDict:
-        """Raw fields for the conditions that a user asks for."""
+        """Turn a user's class numbers, class names or prompts into fields like those of a source."""
 
     def examples(self, count: int) -> list[Condition]:
-        """Conditions that show a model's range."""
-
-
-KINDS: dict[str, type] = {"source": Source, "codec": Codec, "conditioner": Conditioner}
+        """Return `count` conditions that show the model's range, for previews."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Moments(NamedTuple):
-    """Float64. The covariance has the divisor N − 1."""
+    """The mean (features,) and covariance (features, features) in float64. The divisor is N − 1."""
 
     mean: Tensor
     covariance: Tensor
@@ -15,7 +15,7 @@ class Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class Features:
-    """What an extractor saw in a set of samples. Whatever the set or the extractor cannot give is None.
+    """What an extractor found in a set of samples. Whatever the set or the extractor cannot give is None.
 
     Moments cover the whole set. The other tensors have one row for each sample of a bounded random subset.
     """
@@ -32,19 +32,19 @@ class Features:
 
 @runtime_checkable
 class Extractor(Protocol):
-    """uint8 images (B, C, H, W), or floats (B, ...) → "vectors" (B, features), on the samples' device.
+    """Maps samples to the feature vectors that metrics compare."""
 
-    It may also give "logits", "predictions" and "spatial" (B, features).
-    """
+    def __call__(self, samples: Tensor) -> dict[str, Tensor]:
+        """Map uint8 images (B, C, H, W), or floats (B, ...), to tensors on the samples' device.
 
-    def __call__(self, samples: Tensor) -> dict[str, Tensor]: ...
+        The result has "vectors" (B, features). It may also have "spatial" (B, features), "logits" (B, classes)
+        and "predictions" (B,).
+        """
 
 
 @runtime_checkable
 class Metric(Protocol):
-    """(generated features, reference features) → named numbers."""
+    """Scores the features of generated samples against those of the reference."""
 
-    def __call__(self, generated: Features, reference: Features) -> dict[str, float]: ...
-
-
-KINDS: dict[str, type] = {"extractor": Extractor, "metric": Metric}
+    def __call__(self, generated: Features, reference: Features) -> dict[str, float]:
+        """Return one or more numbers by name, such as {"fid": 2.06}."""

@@ -45,8 +45,8 @@ class Pipeline:
 class FileExport:
     """A PyTorch file for cafm to write."""
 
-    name: str  # by default
-    content: dict[str, Any]
+    name: str  # the file's name, unless --out gives another
+    content: dict[str, Any]  # what torch.save writes
     arguments: dict[str, Any]  # what a reader of this file gets back as `Checkpoint.arguments`
     usage: Callable[[Path], str]  # the file's path → a sentence on how to use it
 
@@ -57,7 +57,7 @@ class PipelineExport:
 
     copies: dict[str, Path]  # by subfolder, the folders to copy
     configs: dict[str, dict[str, Any]]  # JSON files by their relative paths; they replace copied ones
-    usage: Callable[[Path], str]
+    usage: Callable[[Path], str]  # the folder's path → a sentence on how to use it
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,5 @@ class SamplingProtocol:
     labels: LabelOrder = "cycle"
     rounding: Rounding = "nearest"
     gpu_precision: GpuPrecision = "float32"
-    decoders: Mapping[str, str] = field(
-        default_factory=dict
-    )  # for an autoencoder, another that decodes for it
+    decoders: Mapping[str, str] = field(default_factory=dict)  # for an autoencoder, the one that decodes
     noise_side: int | None = None  # the noise scale grows in proportion to images wider than this
-
-
-KINDS: dict[str, type] = {"family": Family}

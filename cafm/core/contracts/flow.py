@@ -11,7 +11,7 @@ Output = Literal["field", "scalar"]
 
 
 class Coefficients(NamedTuple):
-    """x_t = α·x + σ·z and its velocity α′·x + σ′·z (Eqs. 1 and 2). Each has the shape of t."""
+    """The factors in x_t = α·x + σ·z and in its velocity α′·x + σ′·z (Eqs. 1 and 2). Each has the shape of t."""
 
     alpha: Tensor
     sigma: Tensor
@@ -21,27 +21,34 @@ class Coefficients(NamedTuple):
 
 @runtime_checkable
 class Interpolant(Protocol):
-    """t → α, σ, α′, σ′."""
+    """Defines the path x_t = α(t)·x + σ(t)·z from data x at t = 0 to noise z at t = 1."""
 
-    def __call__(self, t: Tensor) -> Coefficients: ...
+    def __call__(self, t: Tensor) -> Coefficients:
+        """Return α, σ and their derivatives α′ and σ′ at times t of any shape."""
 
 
 @runtime_checkable
 class TimeSampler(Protocol):
-    """count → times (count,), or for a discrete objective the pair (source times, target times)."""
+    """Draws the times at which training samples are noised."""
 
-    def __call__(self, count: int, device: torch.device) -> Tensor | tuple[Tensor, Tensor]: ...
+    def __call__(self, count: int, device: torch.device) -> Tensor | tuple[Tensor, Tensor]:
+        """Return times (count,) from 0 to 1.
+
+        For a discrete objective such as AFM, return a pair of those: where each jump starts, and where it ends.
+        """
 
 
 @runtime_checkable
 class Network(Protocol):
-    """An `nn.Module`: x (B, ...), t (B,), condition → x's shape, or (B,) as a discriminator.
+    """An `nn.Module` that serves as the generator G or the discriminator D.
 
-    Its constructor receives those of `shape`, `classes`, `output` ("field" or "scalar") and `target_time`
-    that it names. With `target_time`, `forward` gets the time (B,) at which a step ends as a fourth argument.
+    Its constructor receives those of `shape`, `classes`, `output` ("field" for G, "scalar" for D) and
+    `target_time` that it names.
     """
 
-    def forward(self, x: Tensor, t: Tensor, condition: TensorDict) -> Tensor: ...
+    def forward(self, x: Tensor, t: Tensor, condition: TensorDict) -> Tensor:
+        """Map x (B, ...) at times t (B,) to a prediction of x's shape, or as a discriminator to (B,).
 
-
-KINDS: dict[str, type] = {"interpolant": Interpolant, "time_sampler": TimeSampler, "network": Network}
+        `condition` comes from the conditioner, for example with "label" (B,). A network built with `target_time`
+        gets a fourth argument: the times (B,) at which the jumps end.
+        """

@@ -1,7 +1,7 @@
-"""The optional attributes of each kind of component, with the defaults of one that leaves them out.
+"""The optional attributes of each kind of component, with their defaults.
 
-The machinery reads them through these classes only, as in `NetworkOptions(network).prediction`, and
-`cafm.check` tests them against the annotations here.
+A component sets one as a class attribute, an instance attribute or a method. The machinery reads them through
+these classes only, as in `NetworkOptions(network).prediction`. `cafm.check` tests them against the annotations.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,14 +13,14 @@ Method = Callable[..., Any] | None
 
 
 class ComponentOptions:
-    """Of any component. Each names parameters of its constructor.
+    """Optional attributes of any component. Each one lists parameters of its constructor.
 
-    adjustable: may change when a run resumes.
-    inherited: a run takes them over from the codec or the conditioner of its INIT.
-    inferred: worked out by the component when they are None, and stored as its attributes of these names.
-    locations: say where weights lie, and may change as long as `signature()` does not.
-    incidental: do not affect what a stored model computes.
-    added: by parameter, the value that gives the behaviour from before it existed. Older runs resume with that.
+    adjustable: those that may change when a run resumes.
+    inherited: those that a run takes from the codec or the conditioner of its INIT.
+    inferred: those that the component works out when they are None. It keeps them as attributes of these names.
+    locations: those that say where weights or data lie. They may change as long as the content does not.
+    incidental: those that do not affect what a stored model computes.
+    added: a mapping from each new parameter to the value that gives the old behaviour. Older runs resume with it.
     """
 
     adjustable: Sequence[str] = ()
@@ -31,7 +31,7 @@ class ComponentOptions:
     added: Mapping[str, Any] = {}
 
     def __init__(self, component: Any) -> None:
-        """`component` is an instance or a class."""
+        """Read the options of `component`, which is an instance or a class."""
         self._component = component
 
     def __getattribute__(self, name: str) -> Any:
@@ -40,24 +40,32 @@ class ComponentOptions:
 
 
 class InterpolantOptions(ComponentOptions):
-    """stop: the time at which samplers end, for a path whose velocity is infinite at t = 0."""
+    """Optional attributes of an interpolant.
+
+    stop: the time at which samplers end, for a path whose velocity is infinite at t = 0.
+    """
 
     stop: float = 0.0
 
 
 class TimeSamplerOptions(ComponentOptions):
-    """steps: the number of equal jumps that it trains, which the sampler must then take too."""
+    """Optional attributes of a time sampler.
+
+    steps: the number of equal jumps that it trains, which the sampler must then take too.
+    """
 
     steps: int | None = None
 
 
 class NetworkOptions(ComponentOptions):
-    """prediction: what a generator's output is.
+    """Optional attributes of a network.
+
+    prediction: what a generator's output is: "velocity", "data" or "noise".
     floor: the least σ by which a prediction of the data is divided.
     timed: False if it ignores t, so that it can only learn a single jump.
     any_size: whether one set of weights serves images of every height and width.
     patch: with `any_size`, the number that must divide both.
-    readout: prefixes of G's tensors that D never starts from.
+    readout: prefixes of the names of its output layer's tensors. D never copies these from G.
     target_tensors: prefixes of the tensors that only `target_time` adds, which INIT may lack.
     label_table: the tensor with a row for each class, and a last for "no class".
     set_by_size: the parameters that its parameter `size` fills in.
@@ -79,25 +87,34 @@ class NetworkOptions(ComponentOptions):
 
 
 class ObjectiveOptions(ComponentOptions):
-    """discrete: whether it trains jumps, and so needs a target time for each sample."""
+    """Optional attributes of an objective.
+
+    discrete: whether it trains jumps, and so needs a target time for each sample.
+    """
 
     discrete: bool = False
 
 
 class ScheduleOptions(ComponentOptions):
-    """updates(steps): each player's number of updates. Without it, a very long run announces estimates."""
+    """Optional attributes of a schedule.
+
+    updates(steps): returns each player's number of updates. Without it, those of a very long run are estimated.
+    """
 
     updates: Method = None
 
 
 class SourceOptions(ComponentOptions):
-    """name: what messages call it."""
+    """Optional attributes of a source.
+
+    name: what messages call it.
+    """
 
     name: str | None = None
 
 
 class EncoderOptions(ComponentOptions):
-    """Of codecs and conditioners.
+    """Optional attributes of both codecs and conditioners.
 
     signature(): the JSON values in which packed shards and a run must agree; by default, all arguments. A
         conditioner with one may find its stored work in the fields "features" (B, L, width) and "tokens" (B,).
@@ -109,7 +126,9 @@ class EncoderOptions(ComponentOptions):
 
 
 class CodecOptions(EncoderOptions):
-    """adopt(signature): takes `inferred` values from the signature of packed shards.
+    """Optional attributes of a codec.
+
+    adopt(signature): takes `inferred` values from the signature of packed shards.
     compress_and_encode(x): a shortcut for samples that are not stored compressed.
     flip: whether `compress` also stores mirror images.
     with_decoder(name): the same codec, decoding with another autoencoder.
@@ -124,7 +143,9 @@ class CodecOptions(EncoderOptions):
 
 
 class ConditionerOptions(EncoderOptions):
-    """class_names: the names of its classes.
+    """Optional attributes of a conditioner.
+
+    class_names: the names of its classes.
     drawn_classes: the classes that are sampled unless the user asks for others; by default, all.
     takes_prompts: whether text is a prompt, and not the name of a class.
     placeholder(count): its largest condition, made without any weights, for estimates of memory.
@@ -139,7 +160,9 @@ class ConditionerOptions(EncoderOptions):
 
 
 class SamplerOptions(ComponentOptions):
-    """discrete: whether it takes jumps, and tells the field where each one ends.
+    """Optional attributes of a sampler.
+
+    discrete: whether it takes jumps, and tells the field where each one ends.
     steps: its number of steps.
     shift: how it bends the grid of times, which exports pass on.
     """
@@ -150,7 +173,9 @@ class SamplerOptions(ComponentOptions):
 
 
 class ExtractorOptions(ComponentOptions):
-    """distance: what the Fréchet distance is called in its space.
+    """Optional attributes of an extractor.
+
+    distance: what the Fréchet distance is called in its space.
     metrics: the names of its default metrics.
     fit(reference): called first, with the real samples.
     digest: identifies its weights. Without it, features are not cached.
@@ -163,7 +188,9 @@ class ExtractorOptions(ComponentOptions):
 
 
 class MetricOptions(ComponentOptions):
-    """needs, needs_reference: the fields of `Features` that it reads, of the samples and of the reference.
+    """Optional attributes of a metric.
+
+    needs, needs_reference: the fields of `Features` that it reads, of the samples and of the reference.
     higher_is_better: which way its numbers rank models.
     """
 
@@ -173,15 +200,17 @@ class MetricOptions(ComponentOptions):
 
 
 class FamilyOptions(ComponentOptions):
-    """read(checkpoint): a `StoredModel`, or None if the file is not this family's. Families of your own are asked
-        before cafm's, and a subclass before its base.
+    """What a family can do. It needs at least one of `read`, `describe` and `export`.
+
+    read(checkpoint): returns a `StoredModel`, or None if the file is not this family's. Families of your own
+        are asked before cafm's, and a subclass before its base.
     verify(model, interpolant, remedy, **network_arguments): refuses a model whose file does not state its path,
         and which does not behave as one on the interpolant of that name.
     pipeline: the class of the diffusers pipelines that it reads.
-    describe(pipeline): the card of such a `Pipeline`.
+    describe(pipeline): returns the card of such a `Pipeline`.
     subfolder: where such a pipeline keeps the network.
     format: its name for `cafm export --format`.
-    export(model): a `FileExport` or a `PipelineExport`.
+    export(model): returns a `FileExport` or a `PipelineExport`.
     protocols: by name, the `SamplingProtocol`s that it adds to `Sampling.protocol`.
     """
 

@@ -9,22 +9,22 @@ from cafm.core.contracts.flow import Interpolant
 
 
 class VelocityField(Protocol):
-    """A generator with its condition fixed: x (B, ...) at time t → dx/dt.
-
-    A discrete-time generator also takes the time that the step is to reach.
-    """
+    """What a sampler integrates: a generator with its condition and its guidance fixed."""
 
     @property
-    def interpolant(self) -> Interpolant: ...
+    def interpolant(self) -> Interpolant:
+        """The path that the generator was trained on."""
 
-    def __call__(self, x: Tensor, t: float, target: float | None = None) -> Tensor: ...
+    def __call__(self, x: Tensor, t: float, target: float | None = None) -> Tensor:
+        """Return dx/dt at x (B, ...) and the time t. A discrete generator also needs the `target` of its jump."""
 
 
 @runtime_checkable
 class Sampler(Protocol):
-    """Integrates a field from `noise` at t = 1 to t = 0. `draw()` gives fresh noise of the same shape."""
+    """Turns noise into samples by integrating a velocity field from t = 1 to t = 0."""
 
-    def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor: ...
+    def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor:
+        """Return the samples (B, ...) that `noise` (B, ...) leads to.
 
-
-KINDS: dict[str, type] = {"sampler": Sampler}
+        `draw()` gives fresh standard normal noise of that shape. A stochastic sampler must use no other.
+        """

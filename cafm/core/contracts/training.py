@@ -1,4 +1,4 @@
-"""Objectives and their parts."""
+"""Objectives and their parts. A "player" is a model with its own optimizer: the generator or the discriminator."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,20 +19,23 @@ ADVANTAGE = "advantage"  # the statistic that says how far D's loss lies below t
 
 @runtime_checkable
 class Curve(Protocol):
-    """step → a number, such as a learning rate or a loss weight."""
+    """Gives a number that changes during training, such as a learning rate or a loss weight."""
 
-    def __call__(self, step: int) -> float: ...
+    def __call__(self, step: int) -> float:
+        """Return the value at `step`, which counts from 0. It may depend on nothing else."""
 
 
 def value_at(setting: float | Curve, step: int) -> float:
+    """Return the value at `step` of a setting that is either a constant or a curve."""
     return setting(step) if callable(setting) else setting
 
 
 @runtime_checkable
 class Schedule(Protocol):
-    """step (from 0) → the name of the player that it updates. A pure function."""
+    """Decides which player each step updates."""
 
-    def __call__(self, step: int) -> str: ...
+    def __call__(self, step: int) -> str:
+        """Return "generator" or "discriminator" for `step`, which counts from 0. It may depend on nothing else."""
 
 
 class Batch(NamedTuple):
@@ -43,7 +46,7 @@ class Batch(NamedTuple):
     t: Tensor  # (B,)
     condition: TensorDict  # after dropout, so that G and D see the same
     target: Tensor | None = None  # (B,): where a discrete step from t is to arrive
-    noise_scale: float = 1.0  # the deviation of `noise`
+    noise_scale: float = 1.0  # the standard deviation of `noise`
 
 
 @dataclass
@@ -60,79 +63,80 @@ class Losses:
 
 
 class NetworkBuilder(Protocol):
-    """Builds the configured networks. Arguments replace the run's own, such as `shape`."""
+    """Builds the networks that the run configures. Arguments replace the run's own, such as `shape`."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of one sample in the flow's space
 
-    def generator(self, **arguments: Any) -> "Generator": ...
+    def generator(self, **arguments: Any) -> "Generator":
+        """Build `Run.network`, wrapped so that it returns a velocity."""
 
-    def discriminator(self, **arguments: Any) -> nn.Module: ...
+    def discriminator(self, **arguments: Any) -> nn.Module:
+        """Build `Run.discriminator`, or else `Run.network` with one number as its output."""
 
 
 @runtime_checkable
 class Objective(Protocol):
-    """Names the players' models, and gives one player's losses. The loop owns the backward pass.
+    """Defines which models are trained, and the loss of each.
 
-    Only the model of `player` has trainable parameters during the call.
-    If it is an `nn.Module`, its buffers are saved in checkpoints.
+    The loop owns the backward pass. If the objective is an `nn.Module`, its buffers are saved in checkpoints.
     """
 
-    def models(self, build: NetworkBuilder) -> dict[str, nn.Module]: ...
+    def models(self, build: NetworkBuilder) -> dict[str, nn.Module]:
+        """Build each player's model. One of them must be "generator", from `build.generator()`."""
 
-    def __call__(self, player: str, models: Mapping[str, nn.Module], batch: Batch, step: int) -> Losses: ...
+    def __call__(self, player: str, models: Mapping[str, nn.Module], batch: Batch, step: int) -> Losses:
+        """Return the losses of `player` on one micro-batch. Only its model is trainable during the call."""
 
 
 class Verdict(NamedTuple):
+    """The discriminator's output for K candidate velocities of each of B samples."""
+
     logits: Tensor  # (K, B), one row for each candidate
     potential: Tensor  # (B,), D's own value
 
 
 @runtime_checkable
 class Formulation(Protocol):
-    """An `nn.Module` that owns D and judges K velocities (K, B, ...) at x (B, ...) and t (B,).
+    """An `nn.Module` that owns D, and defines how D turns a velocity into a logit.
 
     Its constructor receives `build`, a `NetworkBuilder`.
     """
 
-    def forward(self, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor) -> Verdict: ...
+    def forward(self, x: Tensor, t: Tensor, condition: TensorDict, velocities: Tensor) -> Verdict:
+        """Judge K velocities (K, B, ...) at x (B, ...) and t (B,). Return logits (K, B) and D's value (B,)."""
 
 
 @runtime_checkable
 class Contrastive(Protocol):
-    """Logits (B,) of real and generated candidates → each player's scalar loss."""
+    """Turns the logits of real and generated candidates into each player's adversarial loss."""
 
-    def discriminator(self, real: Tensor, fake: Tensor) -> Tensor: ...
+    def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
+        """Return D's scalar loss for logits (B,). It falls as `real` rises and as `fake` falls."""
 
-    def generator(self, real: Tensor, fake: Tensor) -> Tensor: ...
+    def generator(self, real: Tensor, fake: Tensor) -> Tensor:
+        """Return G's scalar loss for logits (B,). It falls as `fake` rises."""
 
 
 @dataclass(frozen=True)
 class Contest:
-    """The record of one micro-batch of an adversarial objective."""
+    """What an adversarial objective computed for one micro-batch. Regularizers read it."""
 
     candidates: Tensor  # (2, B, ...): what D judged, real then generated
-    logits: Tensor  # (2, B)
-    potential: Tensor  # (B,)
-    velocity: Tensor  # (B, ...): G's
+    logits: Tensor  # (2, B): D's logits for those
+    potential: Tensor  # (B,): D's own value
+    velocity: Tensor  # (B, ...): G's velocity
     span: Tensor  # (B,): the time that a step of G covers, at least 0.001; 1 in continuous time
-    rescore: Callable[[Tensor], Tensor]  # other candidates (K, b, ...) for the first b samples → (K, b)
+    rescore: Callable[
+        [Tensor], Tensor
+    ]  # logits (K, b) of other candidates (K, b, ...) of the first b samples
 
 
 @runtime_checkable
 class Regularizer(Protocol):
-    """contest → a scalar, which is multiplied by `weight` and added to the loss of `player`."""
+    """Adds a term, multiplied by `weight`, to the loss of `player`: "generator" or "discriminator"."""
 
     player: str
     weight: float | Curve
 
-    def __call__(self, contest: Contest) -> Tensor: ...
-
-
-KINDS: dict[str, type] = {
-    "objective": Objective,
-    "formulation": Formulation,
-    "contrastive": Contrastive,
-    "regularizer": Regularizer,
-    "schedule": Schedule,
-    "curve": Curve,
-}
+    def __call__(self, contest: Contest) -> Tensor:
+        """Return the term as a scalar, without its weight."""
