@@ -32,12 +32,15 @@ from cafm.utils.errors import UsageError, require, suggest
 
 @dataclass
 class Config:
+    """The bindings and imports of some gin files and overrides. Gin sees them only inside `applied`."""
+
     bindings: dict[Key, Binding] = field(default_factory=dict)  # in the order in which they were last set
     imports: dict[str, Import] = field(default_factory=dict)
     replaced: list[tuple[Binding, Binding]] = field(default_factory=list)  # (old, new)
 
     @classmethod
     def load(cls, files: Iterable[str | Path], overrides: Iterable[str] = ()) -> "Config":
+        """Read gin files, and then overrides of the form "NAME=VALUE". Later ones win."""
         config = cls()
         for file in files:
             config.update(read_file(find_file(file)))
@@ -45,9 +48,11 @@ class Config:
         return config
 
     def copy(self) -> "Config":
+        """Return a copy that can be changed without changing this one."""
         return Config(dict(self.bindings), dict(self.imports), list(self.replaced))
 
     def update(self, statements: Iterable[Binding | Import]) -> None:
+        """Add statements. A binding replaces any earlier one of its key."""
         for statement in statements:
             if isinstance(statement, Import):
                 self.imports.setdefault(statement.module, statement)
@@ -58,6 +63,7 @@ class Config:
 
     @property
     def macros(self) -> dict[str, Binding]:
+        """The macros' bindings, by name."""
         return {str(key): binding for key, binding in self.bindings.items() if not key.parameter}
 
     @property
@@ -67,7 +73,10 @@ class Config:
         return {link.name for link in links(values) if isinstance(link, Reference)}
 
     def resolve(self, binding: Binding, keep: Sequence[str] = ()) -> Any:
-        """The value with its macros replaced. Gin's own macros would lose the scope of the place of use."""
+        """Return a binding's value with its macros replaced, except those in `keep`.
+
+        Gin's own macros would lose the scope of the place where they are used.
+        """
         macros = self.macros
 
         def expand(current: Binding, path: tuple[str, ...]) -> Any:
@@ -85,15 +94,24 @@ class Config:
 
         return expand(binding, ())
 
+    def get(self, key: Key) -> Any:
+        """Return the resolved value of `key`, or None if it is not bound."""
+        return self.resolve(self.bindings[key]) if key in self.bindings else None
+
+    def is_explicit(self, key: Key) -> bool:
+        """Whether the user has bound `key` on the command line or in a file that they named themselves."""
+        return key in self.bindings and not self.bindings[key].included
+
     @property
     def missing(self) -> list[Binding]:
         """Bindings still set to %gin.REQUIRED."""
         return [binding for binding in self.bindings.values() if binding.value == REQUIRED]
 
     def require_complete(self) -> None:
-        """Stop for missing values, with the comment above each as the explanation."""
+        """Refuse missing values, with the comment above each as the explanation."""
         if missing := self.missing:
-            entries = (textwrap.fill(f"--set {b.key}=...  {b.comment}", 100, **_HANGING) for b in missing)
+            wrapper = textwrap.TextWrapper(100, "  ", "      ", break_on_hyphens=False)
+            entries = (wrapper.fill(f"--set {b.key}=...  {b.comment}") for b in missing)
             names = " and ".join(str(binding.key) for binding in missing)
             file = missing[0].origin.rpartition(":")[0]
             raise UsageError(f"{file} needs {names}:\n" + "\n".join(entries))
@@ -118,30 +136,26 @@ class Config:
             gin.clear_config()
 
     def adopt(self, name: str, arguments: Mapping[str, Any], scope: str, origin: str) -> None:
-        """While applied: take over a stored component's arguments, which outrank only included files."""
+        """Bind a stored component's arguments, and refuse explicit values that differ. Call it while applied."""
         for parameter, value in arguments.items():
             plain, scoped = Key("", name, parameter), Key(scope, name, parameter)
             for key in [plain, scoped] if scoped in self.bindings else [plain]:
-                asked = self.bindings.get(key)
-                if (
-                    asked
-                    and not asked.included
-                    and (wanted := as_lists(self.resolve(asked))) not in (None, as_lists(value))
-                ):
+                wanted = as_lists(self.get(key))
+                if self.is_explicit(key) and wanted not in (None, as_lists(value)):
                     raise UsageError(
-                        f"{asked.origin}: {key} is {wanted!r}, but the weights in {origin} need {value!r}. "
-                        "Leave it out, or start from other weights."
+                        f"{self.bindings[key].origin}: {key} is {wanted!r}, but the weights in {origin} need "
+                        f"{value!r}. Leave it out, or start from other weights."
                     )
-                if not asked or as_lists(self.resolve(asked)) != as_lists(value):
+                if key not in self.bindings or wanted != as_lists(value):
                     self.add(key, value, origin)
 
     def add(self, key: Key, value: Any, origin: str) -> None:
-        """While applied: bind a value that the run has found out itself."""
+        """Bind a value that the run has found out itself. Call it while applied."""
         self.update([Binding(key, value, origin, included=True)])
         self._bind(self.bindings[key])
 
     def text(self) -> str:
-        """One gin file without includes: imports, macros, then a paragraph for each component."""
+        """Write one gin file without includes: imports, macros, then a paragraph for each component."""
         paragraphs: dict[str, list[str]] = {"": [f"import {module}" for module in self.imports]}
         for key in sorted(self.bindings, key=lambda key: (bool(key.parameter), key.name, key)):
             heading = key.name if key.parameter else "%"
@@ -151,7 +165,7 @@ class Config:
     def _bind(self, binding: Binding) -> None:
         key, origin = binding.key, binding.origin
         names = [link.name for link in links(binding.value) if isinstance(link, Reference)]
-        for name in [key.name] * bool(key.parameter) + names:
+        for name in [key.name, *names] if key.parameter else names:
             _require_known(name, origin)
         if not key.parameter:
             return
@@ -166,9 +180,6 @@ class Config:
             raise UsageError(f"{origin}: {str(error).splitlines()[0]}") from None
 
 
-_HANGING: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "      ", "break_on_hyphens": False}
-
-
 def _require_known(name: str, origin: str) -> None:
     known = components()
     try:
@@ -179,6 +190,7 @@ def _require_known(name: str, origin: str) -> None:
 
 
 def _import(statement: Import) -> None:
+    """Import a module from beside its gin file, from the working directory, or from an installed package."""
     for folder in (statement.folder.resolve(), Path.cwd()):
         if str(folder) not in sys.path:
             sys.path.append(str(folder))

@@ -1,26 +1,14 @@
-"""Which bindings took effect. Gin accepts the others in silence, and an ablation then runs the baseline."""
+"""Finds the bindings that had no effect. Gin accepts them in silence, and an ablation then runs the baseline."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import gin
 
 from cafm.config.config import Config
-from cafm.config.syntax import (
-    Binding,
-    Key,
-    Macro,
-    Reference,
-    as_lists,
-    links,
-    read_bindings,
-    unsigned,
-)
-from cafm.core.contracts.options import ComponentOptions
+from cafm.config.syntax import Binding, Key, Macro, Reference, links, read_bindings
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.registry import components
 from cafm.utils.errors import suggest
@@ -29,7 +17,7 @@ DEFAULT = "default"  # the origin of a value that no file set
 
 
 class Usage:
-    """Construct this while `config` is applied, once everything has been built."""
+    """Records which bindings gin has used. Construct it while `config` is applied, once everything is built."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -38,7 +26,8 @@ class Usage:
         self.defaults: list[Binding] = []
         self.shadowed_by: dict[Key, list[Key]] = defaultdict(list)
         for entry in self.operative:
-            matches = [key for key in _enclosing(entry.key) if key in config.bindings]
+            enclosing = (entry.key._replace(scope=scope) for scope in _prefixes(entry.key.scope))
+            matches = [key for key in enclosing if key in config.bindings]
             if matches:
                 self.used.add(matches[0])
                 for key in matches[1:]:
@@ -49,23 +38,24 @@ class Usage:
         self.used |= {binding.key for name, binding in config.macros.items() if name in macros}
 
     def effective(self) -> Config:
-        """What was used, with every default written out: enough to repeat the run."""
+        """Return the bindings that were used, with every default written out. That is enough to repeat the run."""
         config = Config(imports=self.config.imports)
         config.update(self.defaults)
         config.update(binding for key, binding in self.config.bindings.items() if key in self.used)
         return config
 
     def complaints(self) -> dict[str, str]:
-        """A message for each binding that did nothing although its author will expect it to, by origin."""
+        """Return a message for each unused binding that its author will expect to work, by the binding's origin."""
         unused = (binding for key, binding in self.config.bindings.items() if key not in self.used)
         found = ((binding, self._complaint(binding)) for binding in unused)
         return {b.origin: f"{b.origin}: {b.key} has no effect: {cause}" for b, cause in found if cause}
 
     def shadowed(self) -> set[str]:
-        """The origins of bindings that lost to a more specific one."""
+        """Return the origins of the bindings that lost to a more specific one."""
         return {self.config.bindings[key].origin for key in self.shadowed_by}
 
     def _complaint(self, binding: Binding) -> str | None:
+        """Explain why a binding is unused, or return None if that is harmless."""
         key = binding.key
         written = [*self.config.bindings.values(), *(old for old, _ in self.config.replaced)]
         mentioned = [link for other in written for link in links(other.value)]
@@ -108,7 +98,7 @@ class Usage:
         return lost_player or (key.name if key.parameter else str(key)) in names
 
     def _reachable(self, values: Iterable[Any], through_components: bool) -> set[str]:
-        """The names that `values` lead to, through macros and perhaps through components' bindings."""
+        """Return the names that `values` lead to, through macros and perhaps through components' bindings."""
         names: set[str] = set()
         pending = list(values)
         while pending:
@@ -119,48 +109,7 @@ class Usage:
         return names
 
 
-def differences(saved: Config, current: Config, ignored: Iterable[Key] = ()) -> list[str]:
-    """What makes two effective configurations different runs. The number of steps is left to the caller."""
-
-    def settings(config: Config) -> dict[Key, str]:
-        relevant = (b for key, b in config.bindings.items() if key.parameter and not _adjustable(key))
-        return {binding.key: _comparable(config.resolve(binding, keep=["STEPS"])) for binding in relevant}
-
-    old, new = settings(saved), settings(current)
-    # A saved configuration lists every parameter, so it lacks only those that a component has gained since.
-    gained = {key: _earlier_value(key, current) for key in new.keys() - old.keys()}
-    old |= {key: value for key, value in gained.items() if value is not None}
-    compared = sorted({*old, *new} - set(ignored))
-    changed = (key for key in compared if old.get(key) != new.get(key))
-    return [f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}" for key in changed]
-
-
-def _earlier_value(key: Key, current: Config) -> str | None:
-    """What a run had for a parameter before that existed, if this is known."""
-    component = components().get(key.name)
-    added = ComponentOptions(component and component.cls).added
-    if key.parameter in added and not key.scope:
-        return _comparable(added[key.parameter])
-    binding = current.bindings[key]
-    return _comparable(current.resolve(binding)) if binding.origin == DEFAULT else None
-
-
-def _comparable(value: Any) -> str:
-    """A value as text, ignoring how a path is spelt and a URL's access token."""
-    is_path = isinstance(value, str) and os.path.exists(value)  # noqa: PTH110 (it never raises)
-    return repr(str(Path(value).resolve()) if is_path else as_lists(unsigned(value)))
-
-
-def _adjustable(key: Key) -> bool:
-    component = components().get(key.name)
-    return component is not None and key.parameter in ComponentOptions(component.cls).adjustable
-
-
 def _prefixes(scope: str) -> list[str]:
-    """ "a/b" → "a/b", "a", "": the scopes whose bindings reach it, in gin's order of precedence."""
+    """List the scopes whose bindings reach `scope`, in gin's order of precedence: "a/b", "a", "" for "a/b"."""
     parts = scope.split("/") if scope else []
     return ["/".join(parts[:length]) for length in range(len(parts), -1, -1)]
-
-
-def _enclosing(key: Key) -> list[Key]:
-    return [key._replace(scope=scope) for scope in _prefixes(key.scope)]

@@ -252,7 +252,7 @@ def _import_builtins() -> None:
     package = import_module("cafm.components")
     for module in walk_packages(package.__path__, f"{package.__name__}."):
         import_module(module.name)
-    for machinery in ("cafm.training.settings", "cafm.studies.settings"):
+    for machinery in ("cafm.training.data", "cafm.training.settings", "cafm.studies.settings"):
         import_module(machinery)
 
 

@@ -27,6 +27,8 @@ for _advice in ("`broadcast_buffers` is", "Grad strides do not", "FSDP2-wrapped 
 
 @dataclass
 class Layout:
+    """How a run's models are spread over its ranks, and whether their blocks are recomputed or compiled."""
+
     world: World
     parallel: Parallel = "ddp"
     shard_ranks: int | None = None
@@ -35,14 +37,15 @@ class Layout:
 
     @property
     def sharded(self) -> bool:
+        """Whether FSDP is in use."""
         return self.parallel == "fsdp" and self.world.size > 1
 
     def arrange(self, model: nn.Module, trained: bool = True) -> None:
-        """Before the model is given memory, so that each rank allocates its own shards only."""
+        """Wrap and shard a model in place, before it has memory, so that a rank allocates only its shards."""
         recompute, compiled = self.recompute and trained, self.compiled and trained
-        runners = (
-            prepare(model, recompute, compiled, self.sharded) if self.sharded or recompute or compiled else []
-        )
+        if not (self.sharded or recompute or compiled):
+            return
+        runners = prepare(model, recompute, compiled, self.sharded)
         if self.sharded:
             from torch.distributed.fsdp import fully_shard
 
@@ -55,18 +58,18 @@ class Layout:
                 fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
 
     def for_training(self, model: nn.Module) -> tuple[nn.Module, Callable[[], AbstractContextManager[Any]]]:
-        """The module to call when training `model`, and a context for all but a step's last micro-batch."""
+        """Return the module to call when training `model`, and a context for all but a step's last micro-batch."""
         if self.sharded or self.world.size == 1:
             return model, nullcontext  # FSDP reduces every micro-batch, so that gradients stay sharded
-        plain = not any(
-            isinstance(module, StagedNetwork) for module in model.modules()
-        )  # may leave weights unused
+        # Only a network without stages may leave weights unused.
+        plain = not any(isinstance(module, StagedNetwork) for module in model.modules())
         replica = _Replica(
             model, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=plain
         )
         return replica, replica.no_sync
 
     def sum_over_shards(self, value: Tensor) -> Tensor:
+        """Add up `value`, in place, over the ranks that share one copy of the state."""
         if self.sharded:
             distributed.all_reduce(value, group=self._mesh.get_group("shard"))
         return value
@@ -95,14 +98,14 @@ class Layout:
 
 
 def ranks_in_a_copy(asked: int | None, ranks: int, ranks_per_node: int) -> int:
-    """By default shards stay within a node and nodes replicate, since links between nodes are slower."""
+    """Return how many ranks share one copy under FSDP: by default a node's, since links between nodes are slow."""
     shards = asked or (ranks_per_node if ranks_per_node > 1 else ranks)
     require(ranks % shards == 0, f"Execution.shard_ranks must divide the {ranks} ranks, unlike {shards}.")
     return shards
 
 
 class _Replica(DistributedDataParallel):
-    """Objectives see a model's attributes whether or not it is wrapped."""
+    """DDP that passes attributes on to its model, so that objectives need not know whether it is wrapped."""
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -12,7 +12,7 @@ from cafm.utils.errors import UsageError
 
 @contextmanager
 def exclusive(folder: Path, world: World) -> Iterator[None]:
-    """The system releases the lock when its process ends, however that happens."""
+    """Lock `folder` inside the block, or refuse if another job has. The lock ends with its process at the latest."""
     with ExitStack() as stack:
 
         def lock() -> None:

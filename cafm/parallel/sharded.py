@@ -10,16 +10,17 @@ from cafm.utils.precision import CPU
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Whether FSDP has made a tensor a DTensor."""
     return hasattr(tensor, "placements")  # importing DTensor would cost a single process most of a second
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part, sharing its memory."""
+    """Return this rank's part of a tensor, sharing its memory."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def gathered(module: nn.Module, keep: bool = True) -> dict[str, Tensor]:
-    """Whole copies on the CPU. Every rank must call this; those without `keep` get nothing."""
+    """Return whole copies of a module's tensors on the CPU. Every rank must call it; without `keep` it gets none."""
     tensors: dict[str, Any] = tensors_of(module)
     whole = ((name, t.full_tensor() if is_sharded(t) else t) for name, t in tensors.items())
     return {name: tensor.to(CPU, copy=True).contiguous() for name, tensor in whole if keep}

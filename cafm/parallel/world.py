@@ -21,6 +21,8 @@ _LOST_PEER = re.compile(r"gloo.*(closed|reset|timed out|broken pipe|read error)"
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among the ranks of a job. All ranks must call its methods together."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -28,22 +30,24 @@ class World:
 
     @property
     def first(self) -> bool:
+        """Whether this is rank 0, which writes the files."""
         return self.rank == 0
 
     def sum(self, values: Tensor) -> Tensor:
-        """Over all ranks, of a tensor on the CPU."""
+        """Add up a tensor on the CPU over all ranks, in place."""
         if self.size > 1:
             distributed.all_reduce(values, group=self.control)
         return values
 
     def gather(self, value: Result) -> list[Result]:
+        """Return every rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, group=self.control)
         return values
 
     def together(self, function: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. If one rank meets a user's mistake or a failing disk, all raise it."""
+        """Call `function` on every rank and return all results. If one meets a UsageError or OSError, all raise it."""
         outcome: Any
         try:
             outcome = function()
@@ -57,14 +61,17 @@ class World:
                 raise outcome
         return outcomes
 
-    def on_first(self, function: Callable[[], Result]) -> Result:
-        """Run on the first rank alone, and give all ranks its result."""
-        return self.together(lambda: function() if self.first else None)[0]  # type: ignore[return-value]
+    def on_first(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `function` on the first rank alone, and give all ranks its result or its error."""
+        return self.together(lambda: function(*arguments) if self.first else None)[0]  # type: ignore[return-value]
 
 
 @contextmanager
 def cpu_group() -> Iterator[Any]:
-    """A group left open keeps its threads, which abort the process if they free a tensor as Python exits."""
+    """Open a gloo group of all ranks for the block.
+
+    A group left open keeps its threads, which abort the process if they free a tensor as Python exits.
+    """
     group = distributed.new_group(backend="gloo", timeout=timeout())
     try:
         yield group
@@ -73,11 +80,12 @@ def cpu_group() -> Iterator[Any]:
 
 
 def timeout() -> timedelta:
-    """How long any group of ranks waits for one that is silent."""
+    """Return how long a group of ranks waits for one that is silent."""
     return timedelta(seconds=float(os.environ.get("CAFM_TIMEOUT", 1800)))
 
 
 def default_device() -> torch.device:
+    """Return this process's GPU, or the CPU if there is none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))

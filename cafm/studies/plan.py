@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -24,6 +24,8 @@ OWN = ("Study", "Trial")
 
 @dataclass
 class Job:
+    """One run of a study: a trial at one point of its grid, with one seed."""
+
     trial: str
     group: str  # the trial and its grid point, which its seeds share
     seed: int | None
@@ -33,9 +35,11 @@ class Job:
 
     @property
     def name(self) -> str:
+        """The name of its folder."""
         return self.group if self.seed is None else f"{self.group}-seed={self.seed}"
 
     def starting_from(self, init: str | None) -> Config:
+        """Return a copy of its configuration. If it has a parent, INIT is set to `init`."""
         config = self.config.copy()
         if self.parent:
             config.update([Binding(INIT, init, f"{self.trial}/Trial.init", included=True)])
@@ -43,13 +47,16 @@ class Job:
 
 
 def is_study(config: Config) -> bool:
+    """Whether a configuration describes a study, and not a single run."""
     return any(key.name in OWN and key.parameter for key in config.bindings)
 
 
 class Plan:
+    """A study's runs as `jobs`, each after the one that it starts from."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.scopes: set[str] = set()
+        self.scopes: set[str] = set()  # the names of the runs, which are gin scopes
         self.study: Study = self._build("Study", "")
         # Shortening Study.runs on the command line leaves the other runs' bindings behind.
         earlier = [config.resolve(old) for old, _ in config.replaced if old.key == Key("", "Study", "runs")]
@@ -79,73 +86,68 @@ class Plan:
                 if path.is_file() and old_name in (text := read_text(path)):  # as its INIT
                     write_text(path, text.replace(old_name, name))
 
-    def rehearse(
-        self, resumed: Callable[[Job], Config | None] = lambda job: None
-    ) -> Iterator[tuple[Job, Experiment]]:
-        """Build every run, so that a mistake in the last one does not wait for the first to finish."""
+    def rehearse(self, resumed: Mapping[str, Config] = {}) -> Iterator[tuple[Job, Experiment]]:
+        """Build every run, so that a mistake in the last one does not wait for the first to finish.
+
+        `resumed` has the saved configurations of the runs that continue without their INIT.
+        A binding is refused only if no run uses it, or if it loses to a more specific one.
+        """
         complaints: dict[str, str] = {}
-        excused = {binding.origin for binding in self._own_macros()}
-        inexcusable: set[str] = set()
+        used = {binding.origin for binding in self._own_macros()}
+        shadowed: set[str] = set()
         untrained_models: dict[str, StoredModel] = {}
         for job in self.jobs:
             parent = job.parent.name if job.parent else None
+            config, start = job.starting_from(parent), untrained_models[parent] if parent else None
             try:
-                experiment = assemble(
-                    job.starting_from(parent),
-                    resumed(job),
-                    strict=False,
-                    start=untrained_models.get(parent or ""),
-                )
+                experiment = assemble(config, resumed.get(job.name), strict=False, start=start)
             except UsageError as error:
                 raise UsageError(f"In the run {job.name}: {error.message}") from None
             untrained_models[job.name] = experiment.untrained_model(job.name)
             found = experiment.usage.complaints()
             complaints |= {origin: f"{message} (in the run {job.name})" for origin, message in found.items()}
-            excused |= {binding.origin for binding in job.config.bindings.values()} - found.keys()
-            inexcusable |= experiment.usage.shadowed()
+            used |= {binding.origin for binding in job.config.bindings.values()} - found.keys()
+            shadowed |= experiment.usage.shadowed()
             yield job, experiment
-        excused -= inexcusable  # a binding may be for some runs only, but must not lose to another
-        unused = [message for origin, message in complaints.items() if origin not in excused]
+        unused = [message for origin, message in complaints.items() if origin not in used - shadowed]
         require(not unused, "\n".join(unused))
 
     def _own_macros(self) -> list[Binding]:
+        """Return the macros that the bindings of Study and Trial refer to."""
         values = [binding.value for key, binding in self.config.bindings.items() if key.name in OWN]
         names = {link.name for link in links(values)}
         return [binding for name, binding in self.config.macros.items() if name in names]
 
     def _own_bindings(self, component: str, scope: str) -> dict[str, Binding]:
-        matching = [
-            b for key, b in self.config.bindings.items() if key.name == component and key.scope in ("", scope)
-        ]
-        return {binding.key.parameter: binding for binding in sorted(matching, key=self._precedence)}
+        """Return the binding that wins for each parameter of Study or Trial in `scope`."""
+        ordered = sorted(self.config.bindings.values(), key=self._precedence)
+        return {b.key.parameter: b for b in ordered if b.key.name == component and b.key.scope in ("", scope)}
 
     def _build(self, component: str, scope: str) -> Any:
         bindings = self._own_bindings(component, scope)
         try:
             return make(component, **{name: self.config.resolve(b) for name, b in bindings.items()})
         except UsageError as error:
-            raise UsageError(f"In the study{f' run {scope}' * bool(scope)}: {error.message}") from None
+            place = f"study run {scope}" if scope else "study"
+            raise UsageError(f"In the {place}: {error.message}") from None
 
     def _jobs(self, name: str) -> Iterator[Job]:
+        """Yield a trial's runs, one for each point of its grid and each seed."""
         trial: Trial = self._build("Trial", name)
         bindings = self._own_bindings("Trial", name)
-        init = self.config.bindings.get(INIT)
-        if trial.pretraining and init and self.config.resolve(init):
+        if trial.pretraining and self.config.get(INIT):
             self._replaced_by_init.add(name)
             return
         base = self._base_config(name, trial, bindings["file"])
-        if trial.scale:
-            base.update(
-                _scaled(base, text, by, f"{bindings['scale'].origin} ({name})")
-                for text, by in trial.scale.items()
-            )
-        seeds: Any = trial.seeds or self.study.seeds or [None]
+        for text, factor in (trial.scale or {}).items():
+            base.update([_scaled(base, text, factor, f"{bindings['scale'].origin} ({name})")])
+        seeds: Any = trial.seeds or self.study.seeds
         grid, origin = trial.grid or {}, bindings["grid"].origin if trial.grid else ""
         keys = [read_key(text, origin) for text in grid]
-        for key in (*keys, *[SEED] * (seeds != [None])):
+        for key in [*keys, SEED] if seeds else keys:
             given = base.bindings.get(key)
             require(not (given and given.from_command_line), f"{name} varies {key}, so --set cannot fix it.")
-        for values, seed in product(product(*grid.values()), seeds):
+        for values, seed in product(product(*grid.values()), seeds or [None]):
             point = dict(zip(keys, values, strict=True))
             config = base.copy()
             config.update(Binding(key, value, f"{origin} ({name}, {key})") for key, value in point.items())
@@ -155,23 +157,24 @@ class Plan:
             yield Job(name, group, seed, config, self._parent(name, trial, group, seed), point)
 
     def _base_config(self, name: str, trial: Trial, written: Binding) -> Config:
-        """The run's files, then the study's bindings for all runs and for this one."""
+        """Combine a trial's files with the study's bindings for all runs and for this one."""
         files = [trial.file] if isinstance(trial.file, str) else trial.file
         config = Config.load(find_file(file, written.file, written.origin) for file in files)
         config.update(self.config.imports.values())
         for binding in sorted(self.config.bindings.values(), key=self._precedence):
             head, _, rest = binding.key.scope.partition("/")
-            if binding.key.name not in OWN and (head == name or head not in self.scopes):
-                config.update(
-                    [replace(binding, key=binding.key._replace(scope=rest)) if head == name else binding]
-                )
+            if binding.key.name not in OWN and head == name:
+                config.update([replace(binding, key=binding.key._replace(scope=rest))])
+            elif binding.key.name not in OWN and head not in self.scopes:
+                config.update([binding])
         return config
 
     def _precedence(self, binding: Binding) -> tuple[bool, bool]:
-        """The command line outranks files; within each, a run's own binding outranks one for all."""
+        """Rank a binding: the command line outranks files, and then a run's own binding outranks one for all."""
         return binding.from_command_line, binding.key.scope.partition("/")[0] in self.scopes
 
     def _parent(self, name: str, trial: Trial, group: str, seed: int | None) -> Job | None:
+        """Find the run that this one starts from."""
         if trial.init is None or trial.init in self._replaced_by_init:
             return None
         require(Key(name, "INIT") not in self.config.bindings, f"{name}/INIT needs {name}/Trial.init = None.")
@@ -180,10 +183,9 @@ class Plan:
         if len({job.seed for job in candidates}) > 1:
             candidates = [job for job in candidates if job.seed == seed]
         if len(candidates) > 1:  # a grid over both: each point continues its own
+            point = f"{group.removeprefix(name)}-"
             candidates = [
-                job
-                for job in candidates
-                if f"{group}-".startswith(f"{job.group.replace(job.trial, name, 1)}-")
+                job for job in candidates if point.startswith(f"{job.group.removeprefix(job.trial)}-")
             ]
         require(
             len(candidates) == 1,
@@ -193,40 +195,35 @@ class Plan:
 
 
 def _signed_folder(job: Job, folder: Path, jobs: list[Job]) -> Path | None:
-    """The newest folder of this job whose name has more text after each URL. The signature may be another."""
-    keys = list(job.point)
-    labels = [
-        f"{glob.escape(_label(key, keys, ''))}*"
-        if unsigned(value) != value
-        else glob.escape(_label(key, keys, value))
-        for key, value in job.point.items()
-    ]
-    if not any(label.endswith("*") for label in labels):
+    """Find the newest folder of this job whose name has a signature, perhaps an expired one, after each URL."""
+    wanted, pattern = unsigned(job.point), job.trial
+    if wanted == job.point:
         return None
-    pattern = "-".join([job.trial, *labels]) + job.name.removeprefix(job.group)
-    taken = {other.name for other in jobs}
+    for key, value in job.point.items():
+        if wanted[key] == value:
+            pattern += f"-{glob.escape(_label(key, list(wanted), value))}"
+        else:
+            pattern += f"-{glob.escape(_label(key, list(wanted), ''))}*"
+    pattern += job.name.removeprefix(job.group)
     for path in sorted(folder.glob(pattern), key=lambda path: -path.stat().st_mtime):
-        saved = read_config(path) if path.name not in taken else None
-        if saved and all(
-            key in saved.bindings and saved.bindings[key].value == unsigned(value)
-            for key, value in job.point.items()
-        ):
+        saved = None if any(other.name == path.name for other in jobs) else read_config(path)
+        if saved and wanted == {key: b.value for key, b in saved.bindings.items() if key in wanted}:
             return path
     return None
 
 
 def _scaled(config: Config, name: str, factor: float, origin: str) -> Binding:
+    """Return a binding of `name` to its present value times `factor`. A whole number stays whole."""
     key = read_key(name, origin)
-    value: Any = config.resolve(config.bindings[key]) if key in config.bindings else None
-    require(
-        isinstance(value, int | float), f"{origin}: {key} cannot be scaled, since it is not set to a number."
-    )
-    return Binding(
-        key, round(value * factor) if isinstance(value, int) else value * factor, f"{origin} ({key})"
-    )
+    value = config.get(key)
+    if not isinstance(value, int | float):
+        raise UsageError(f"{origin}: {key} cannot be scaled, since it is not set to a number.")
+    scaled = round(value * factor) if isinstance(value, int) else value * factor
+    return Binding(key, scaled, f"{origin} ({key})")
 
 
 def _label(key: Key, keys: list[Key], value: Any) -> str:
+    """Write one value of a grid for a folder's name, such as "rate=0.001"."""
     short = key.parameter or key.name
     name = str(key) if sum((other.parameter or other.name) == short for other in keys) > 1 else short
     text = value.name if isinstance(value, Reference) and not value.scope else str(unsigned(value))

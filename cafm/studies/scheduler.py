@@ -3,77 +3,60 @@
 import gc
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import gin
 
-from cafm.config.config import Config
-from cafm.config.syntax import Reference, links
 from cafm.core.registry import components
 from cafm.parallel.world import World
 from cafm.studies.plan import Job, Plan
-from cafm.studies.worker import Worker
+from cafm.studies.worker import Task, Worker
 from cafm.training.costs import step_work
 from cafm.training.experiment import Experiment
-from cafm.training.interrupts import StopRequests, stop_requests
-from cafm.training.run import train_run
+from cafm.training.interrupts import StopRequests
 from cafm.utils.errors import Diverged
 from cafm.utils.threads import available_threads, set_by_user, sharing_threads, thread_count
 
-MOST_PROCESSES = 4  # unless the user asks for more; each needs its own copy of torch in memory
-FEWEST_STEPS = 2000  # below this, starting a process takes longer than it saves
+MAX_PROCESSES = 4  # unless the user asks for more; each needs its own copy of torch in memory
+MIN_STEPS = 2000  # below this, starting a process takes longer than it saves
 logger = logging.getLogger(__name__)
-
-Train = Callable[..., None]  # (config, folder, accept=)
 
 
 def process_count(plan: Plan, unfinished: Sequence[Experiment], world: World) -> int:
-    """How many runs to train at once. Only runs on a CPU that leave cores idle gain from more than one."""
-    if world.size > 1 or world.device.type != "cpu" or not all(map(_can_move, unfinished)):
+    """Choose how many runs to train at once. Only runs on a CPU that leave cores idle gain from more than one."""
+    if world.size > 1 or world.device.type != "cpu" or not all(map(_is_importable, unfinished)):
         return 1
     parents = {job.parent.name for job in plan.jobs if job.parent}
     independent = min(len(unfinished), len(plan.jobs) - len(parents))
     if plan.study.workers:
         return max(1, min(plan.study.workers, independent))
-    if set_by_user() or sum(experiment.run.steps for experiment in unfinished) < FEWEST_STEPS:
+    if set_by_user() or sum(experiment.run.steps for experiment in unfinished) < MIN_STEPS:
         return 1
     threads = max(thread_count(step_work(experiment, 1)) for experiment in unfinished)
-    return min(available_threads() // threads, independent, MOST_PROCESSES)
+    return min(available_threads() // threads, independent, MAX_PROCESSES)
 
 
-def _can_move(experiment: Experiment) -> bool:
+def _is_importable(experiment: Experiment) -> bool:
     """Whether another process can build the run. It cannot if a script or a notebook defines a part."""
     config, known = experiment.usage.effective(), components()
-    values = [binding.value for binding in config.bindings.values()]
-    names = {link.name for link in links(values) if isinstance(link, Reference)}
-    modules = ((known[n].cls if n in known else gin.get_configurable(n)).__module__ for n in names)
-    return all(module.startswith("cafm.") or module in config.imports for module in modules)
+    parts = (known[name].cls if name in known else gin.get_configurable(name) for name in config.references)
+    return all(part.__module__.startswith("cafm.") or part.__module__ in config.imports for part in parts)
 
 
 class Scheduler:
-    """This process trains runs itself. Each further process is fed by a thread from the same list of runs."""
+    """Hands a study's runs to processes. This one trains runs itself, and a thread feeds each further one."""
 
-    def __init__(
-        self,
-        jobs: Iterable[Job],
-        start: Callable[[Job], Config],
-        folder: Path,
-        world: World,
-        accept: Collection[str],
-    ) -> None:
-        """`start` gives a run's configuration once its parent has finished."""
-        self.waiting, self.start, self.folder = list(jobs), start, folder
-        self.world, self.accept = world, accept
-        self.finished: set[str] = set()
-        self.failures: dict[str, str] = {}  # by run: what its row in the table says
-        self.running = 0
+    def __init__(self, jobs: list[Job], task_of: Callable[[Job], Task], folder: Path, world: World) -> None:
+        """`task_of` is called for each run once its parent has finished."""
+        self.waiting, self.total = list(jobs), len(jobs)
+        self.task_of, self.folder, self.world = task_of, folder, world
+        self.outcomes: dict[str, str | None] = {}  # of the runs that have ended: why one failed, or None
         self.errors: list[BaseException] = []  # that end the study
         self.changed = threading.Condition()
 
-    def train_all(self, processes: int) -> dict[str, str]:
-        """Returns the runs that did not finish because they diverged, or their parents did."""
+    def train_all(self, processes: int) -> dict[str, str | None]:
+        """Train every run. Return for each None if it finished, or else that it or its parent diverged."""
         workers = [Worker(processes) for _ in range(processes - 1)]
         threads = [threading.Thread(target=self._feed, args=[worker], daemon=True) for worker in workers]
         try:
@@ -82,9 +65,9 @@ class Scheduler:
                 thread.start()
             with sharing_threads(processes):
                 while job:
-                    self._train(job, partial(train_run, world=self.world, strict=False))
+                    self._train(job)
                     gc.collect()  # FSDP's hooks tie a run's parameters into cycles, which would outlast it
-                    with stop_requests(self.world) as stop:
+                    with StopRequests(self.world) as stop:
                         job = self._take(stop)
         except BaseException as error:
             self._end(error)
@@ -97,12 +80,12 @@ class Scheduler:
                 worker.join()
         if self.errors:
             raise self.errors[0]
-        return self.failures
+        return self.outcomes
 
     def _feed(self, worker: Worker) -> None:
         try:
             while job := self._take():
-                self._train(job, worker.train)
+                self._train(job, worker)
         except BaseException as error:
             self._end(error)
 
@@ -112,33 +95,31 @@ class Scheduler:
             self.changed.notify_all()
 
     def _take(self, stop: StopRequests | None = None) -> Job | None:
-        """Wait for a run whose parent has finished. Returns None when the study is over."""
+        """Wait for a run whose parent has finished. Return None when the study is over."""
         with self.changed:
-            while not self.errors and (self.waiting or self.running):
+            while not self.errors and len(self.outcomes) < self.total:
                 if stop and stop.pending():
                     raise stop.error()
                 for job in list(self.waiting):
-                    if job.parent and job.parent.name in self.failures:
-                        self.waiting.remove(job)
-                        self.failures[job.name] = f"not run: {job.parent.name} diverged"
-                    elif not job.parent or job.parent.name in self.finished:
-                        self.waiting.remove(job)
-                        self.running += 1
+                    if job.parent and job.parent.name not in self.outcomes:
+                        continue
+                    self.waiting.remove(job)
+                    if not job.parent or self.outcomes[job.parent.name] is None:
                         return job
+                    self.outcomes[job.name] = f"not run: {job.parent.name} diverged"
                 self.changed.wait(timeout=0.1)
         return None
 
-    def _train(self, job: Job, train: Train) -> None:
-        diverged = False
+    def _train(self, job: Job, worker: Worker | None = None) -> None:
+        outcome = None
         try:
-            train(self.start(job), self.folder / job.name, accept=self.accept)
+            if worker:
+                worker.train(self.task_of(job), self.folder / job.name)
+            else:
+                self.task_of(job)(self.world)
         except Diverged as error:
             logger.warning(f"{job.name}: {error.message}")
-            diverged = True
+            outcome = "diverged"
         with self.changed:
-            if diverged:
-                self.failures[job.name] = "diverged"
-            else:
-                self.finished.add(job.name)
-            self.running -= 1
+            self.outcomes[job.name] = outcome
             self.changed.notify_all()

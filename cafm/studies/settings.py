@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.registry import settings
@@ -13,7 +14,7 @@ from cafm.utils.errors import require
 class Study:
     """Named runs, in order. A binding in the scope of a name is for that run; one without is for all.
 
-    seeds: each run is repeated with these, and the table gives means and deviations.
+    seeds: each run is repeated with these, and the table gives means and standard deviations.
     held_out: real data to score as a row of its own. As {'REFERENCE': 'data'} it is for that reference only.
     curves: the logged names to plot, where runs have them.
     note: printed under the table.
@@ -37,6 +38,7 @@ class Study:
             )
 
     def held_out_for(self, reference: object) -> str | None:
+        """Return the held-out data that goes with a run's reference, if there is any."""
         return self.held_out.get(str(reference)) if isinstance(self.held_out, dict) else self.held_out
 
 
@@ -63,7 +65,5 @@ class Trial:
     def __post_init__(self) -> None:
         lists = isinstance(self.grid, dict) and all(isinstance(v, list) and v for v in self.grid.values())
         require(self.grid is None or lists, "Trial.grid must look like {'NAME': [value, ...], ...}.")
-        factors = isinstance(self.scale, dict) and all(
-            isinstance(v, int | float) for v in self.scale.values()
-        )
-        require(self.scale is None or factors, "Trial.scale must look like {'NAME': factor, ...}.")
+        numbers = isinstance(self.scale, dict) and all(isinstance(v, Real) for v in self.scale.values())
+        require(self.scale is None or numbers, "Trial.scale must look like {'NAME': factor, ...}.")

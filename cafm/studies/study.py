@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from cafm.config.config import Config
 from cafm.evaluation import Scores
@@ -14,48 +15,46 @@ from cafm.parallel.world import World
 from cafm.studies.plan import INIT, Job, Plan
 from cafm.studies.report import REPORT_FILES, Outcome, report
 from cafm.studies.scheduler import Scheduler, process_count
-from cafm.training.checkpoints import saved_checkpoints
-from cafm.training.compatibility import keep_inferred
+from cafm.studies.worker import Task
+from cafm.training import folder as files
 from cafm.training.experiment import Experiment
-from cafm.training.folder import (
-    CONFIG_FILE,
-    ELSEWHERE,
-    INPUTS_FILE,
-    read_summary,
-    require_same_run,
-    saved_config,
-)
+from cafm.training.inheritance import keep_inferred
 from cafm.training.inputs import Inputs
+from cafm.training.run import train_run
 from cafm.utils.errors import UsageError, require
 
 _REMEDY = "Remove the runs that started from it, or choose another study folder with --out."
 
 
+class _SavedRun(NamedTuple):
+    config: Config
+    inputs: Inputs
+    has_checkpoint: bool
+    finished_steps: int | None
+
+
 def train_study(config: Config, folder: Path, world: World, accept: Collection[str] = ()) -> None:
+    """Train or resume every run of a study, each in its own subfolder, and write the study's report."""
     plan = Plan(config)
     for job in plan.jobs:
         job.starting_from(None).require_complete()
-    world.on_first(partial(plan.rename_signed_folders, folder))
-    world.on_first(partial(_require_ours, plan, folder))
-    for job in plan.jobs:
-        if saved := world.on_first(partial(saved_config, folder / job.name)):
-            keep_inferred(job.config, saved)
-    experiments = _rehearse(plan, folder, world, accept)
+    saved = world.on_first(_saved_runs, plan, folder)
+    finished = {name: run.finished_steps for name, run in saved.items()}
+    experiments = _rehearse(plan, folder, saved, accept)
     first = next(iter(experiments.values()))
     held_out = _score_held_out(plan, first, world)
-    unfinished = [
-        experiment
-        for name, experiment in experiments.items()
-        if world.on_first(partial(_finished_steps, folder / name)) != experiment.run.steps
-    ]
+    unfinished = [e for name, e in experiments.items() if finished.get(name) != e.run.steps]
     processes = process_count(plan, unfinished, world)
     del experiments, unfinished  # plain networks hold their weights from the start
 
-    def start(job: Job) -> Config:
-        return job.starting_from(world.on_first(partial(_start_of, job, folder, accept)))
+    def task_of(job: Job) -> Task:
+        init = str(folder / job.parent.name) if job.parent else None
+        if init:
+            world.on_first(_migrate_parent_record, job, Path(init), folder / job.name, str(INIT) in accept)
+        return partial(train_run, job.starting_from(init), folder / job.name, strict=False, accept=accept)
 
     with exclusive(folder, world):
-        failures = Scheduler(plan.jobs, start, folder, world, accept).train_all(processes)
+        failures = Scheduler(plan.jobs, task_of, folder, world).train_all(processes)
 
         def finish() -> None:
             outcomes = [Outcome.read(job, folder, failures.get(job.name)) for job in plan.jobs]
@@ -64,48 +63,48 @@ def train_study(config: Config, folder: Path, world: World, accept: Collection[s
         world.on_first(finish)
 
 
-def _require_ours(plan: Plan, folder: Path) -> None:
-    require(not (folder / CONFIG_FILE).exists(), f"{folder} holds a single run. {ELSEWHERE}")
-    begun = any((folder / job.name / CONFIG_FILE).exists() for job in plan.jobs)
+def _saved_runs(plan: Plan, folder: Path) -> dict[str, _SavedRun]:
+    """Read the runs that the study's folder already holds, and refuse a folder that holds something else."""
+    plan.rename_signed_folders(folder)
+    require(not (folder / files.CONFIG_FILE).exists(), f"{folder} holds a single run. {files.ELSEWHERE}")
+    begun = any((folder / job.name / files.CONFIG_FILE).exists() for job in plan.jobs)
     report_files(folder, "study", REPORT_FILES, begun).require_replaceable(REPORT_FILES, "this study")
+    saved = {}
+    for job in plan.jobs:
+        if config := files.saved_config(run := folder / job.name):
+            inputs, steps = Inputs.read(run, job.config), (files.read_summary(run) or {}).get("steps")
+            saved[job.name] = _SavedRun(config, inputs, bool(files.saved_checkpoints(run)), steps)
+    return saved
 
 
-def _rehearse(plan: Plan, folder: Path, world: World, accept: Collection[str]) -> dict[str, Experiment]:
+def _rehearse(
+    plan: Plan, folder: Path, saved: dict[str, _SavedRun], accept: Collection[str]
+) -> dict[str, Experiment]:
     """Build every run and compare it with its folder, before any is changed."""
-    experiments: dict[str, Experiment] = {}
-
-    def resumed(job: Job) -> Config | None:
-        """The saved configuration of a run that no longer needs the INIT from outside that it began with."""
-        own = folder / job.name
-        return (
-            None
-            if job.parent
-            else world.on_first(lambda: saved_config(own) if saved_checkpoints(own) else None)
-        )
-
+    resumed = {}  # the runs that no longer need the INIT from outside that they began with
+    for job in plan.jobs:
+        if run := saved.get(job.name):
+            keep_inferred(job.config, run.config)
+            if run.has_checkpoint and not job.parent:
+                resumed[job.name] = run.config
+    experiments = {}
     for job, experiment in plan.rehearse(resumed):
         experiments[job.name] = experiment
-        if not (saved := world.on_first(partial(saved_config, folder / job.name))):
+        if not (run := saved.get(job.name)):
             continue
         current = experiment.usage.effective()
         if job.parent:
-            current.update([saved.bindings[INIT]])
+            current.update([run.config.bindings[INIT]])
             steps = experiments[job.parent.name].run.steps
-            finished = world.on_first(partial(_finished_steps, folder / job.parent.name))
+            finished = saved[job.parent.name].finished_steps if job.parent.name in saved else None
             require(
                 finished in (None, steps) or str(INIT) in accept,
                 f"{job.parent.name} cannot change from {finished or 0:,} to {steps:,} steps, since "
                 f"{folder / job.name} started from it. {_REMEDY}",
             )
-        # Their content is compared when the run's turn comes.
-        recorded = world.on_first(partial(Inputs.read, folder / job.name, current))
-        require_same_run(folder / job.name, saved, current, recorded.location_keys(recorded.digests))
+        moved = run.inputs.location_keys(run.inputs.digests)  # their content is compared at the run's turn
+        files.require_same_run(folder / job.name, run.config, current, moved)
     return experiments
-
-
-def _finished_steps(run: Path) -> int | None:
-    summary = read_summary(run)
-    return summary["steps"] if summary else None
 
 
 def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | None:
@@ -119,18 +118,14 @@ def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | Non
         ) from None
 
 
-def _start_of(job: Job, folder: Path, accept: Collection[str]) -> str | None:
-    """A run's INIT, which is its parent's folder."""
-    if job.parent is None:
-        return None
-    parent, own = folder / job.parent.name, folder / job.name
-    if (own / "parent.sha256").exists() and not (own / INPUTS_FILE).exists() and saved_config(own):
-        _migrate_parent_record(job, parent, own, str(INIT) in accept)
-    return str(parent)
-
-
 def _migrate_parent_record(job: Job, parent: Path, own: Path, accepted: bool) -> None:
-    """cafm 0.1.0 noted the hash of the parent's model file, where `inputs.json` now has INIT."""
+    """Turn the hash of the parent's model file, which cafm 0.1.0 noted, into INIT's entry in `inputs.json`."""
+    if (
+        not (own / "parent.sha256").exists()
+        or (own / files.INPUTS_FILE).exists()
+        or not files.saved_config(own)
+    ):
+        return
     with (parent / MODEL_FILE).open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest().encode()
     require(

@@ -11,26 +11,25 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
-import torch
 from tqdm import tqdm
 
-from cafm.config.config import Config
 from cafm.parallel.world import World
-from cafm.training.run import train_run
 from cafm.utils.errors import Diverged, Interrupted, UsageError
+from cafm.utils.precision import CPU
 from cafm.utils.threads import sharing_threads
 
-Request = tuple[Config, Path, Collection[str]]
+Task = Callable[[World], None]  # trains one run, and can be pickled
 
 
 class Worker:
-    """Starts at once, so that it has imported torch by the time that it gets a run."""
+    """The handle of such a process. It starts at once, so that it has imported torch when it gets a run."""
 
     def __init__(self, processes: int) -> None:
         level = logging.getLogger("cafm").getEffectiveLevel()
@@ -45,10 +44,10 @@ class Worker:
         self.relay = threading.Thread(target=self._show_output, daemon=True)
         self.relay.start()
 
-    def train(self, config: Config, folder: Path, accept: Collection[str]) -> None:
-        """Train one run there, and raise what it raises."""
+    def train(self, task: Task, folder: Path) -> None:
+        """Have the process train the run in `folder`, and raise what it raises."""
         try:
-            _send((config, folder, accept), self.process.stdin)
+            _send(task, self.process.stdin)
             failure = pickle.load(self.process.stdout)
         except (EOFError, BrokenPipeError):
             raise UsageError(
@@ -64,12 +63,13 @@ class Worker:
             self.process.stdin.close()
 
     def join(self) -> None:
+        """Wait until the process has exited and its output has been shown."""
         self.process.wait()
         self.relay.join(timeout=5)
         self.process.stdout.close()
 
     def _show_output(self) -> None:
-        """Whole lines only, which appear above this process's own progress bar."""
+        """Pass the process's output on in whole lines, which appear above this process's own progress bar."""
         with open(self.process.stderr.fileno(), encoding="utf-8", errors="replace", closefd=False) as lines:
             for line in filter(None, map(str.rstrip, lines)):
                 tqdm.write(line, sys.stderr)
@@ -87,13 +87,12 @@ def _serve(processes: int, level: int) -> None:
     logger = logging.getLogger("cafm")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(level)
-    requests: SimpleQueue[Request | None] = SimpleQueue()
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    tasks: SimpleQueue[Task | None] = SimpleQueue()
+    threading.Thread(target=_listen, args=[tasks], daemon=True).start()
     with sharing_threads(processes):
-        while request := requests.get():
-            config, folder, accept = request
+        while task := tasks.get():
             try:
-                train_run(config, folder, World(torch.device("cpu")), strict=False, accept=accept)
+                task(World(CPU))
                 _send(None, replies)
             except (Diverged, Interrupted, OSError) as error:
                 _send(error, replies)
@@ -101,14 +100,15 @@ def _serve(processes: int, level: int) -> None:
                 _send(UsageError(error.message), replies)
 
 
-def _listen(requests: SimpleQueue[Request | None]) -> None:
-    """The pipe closes when the study ends, however it ends. A run then saves and stops."""
+def _listen(tasks: SimpleQueue[Task | None]) -> None:
+    """Read tasks until the pipe closes, which it does however the study ends. Then make the run save and stop."""
     with suppress(EOFError), os.fdopen(os.dup(sys.stdin.fileno()), "rb") as pipe:
         while True:
-            requests.put(pickle.load(pipe))
-    requests.put(None)
+            tasks.put(pickle.load(pipe))
+    tasks.put(None)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":
+    import_module("cafm.training.run")  # while the study is still busy with its first run
     _serve(*map(int, sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""What a run will cost, judged before it starts."""
+"""Estimates what a run will cost, before it starts."""
 
 import math
 import os
@@ -20,17 +20,19 @@ WORK_WORTH_COMPILING = {"cpu": 3e11, "cuda": 1e13}  # parameters × samples on e
 
 
 def parameter_count(model: nn.Module) -> int:
+    """Count a model's parameters."""
     return sum(parameter.numel() for parameter in model.parameters())
 
 
 def can_compile(device_type: str) -> bool:
+    """Whether this machine has the compilers that `torch.compile` needs."""
     if device_type == "cuda":
         return bool(find_spec("triton") and (os.environ.get("CC") or shutil.which("gcc")))
     return bool(shutil.which(os.environ.get("CXX", "g++")))
 
 
 def worth_compiling(experiment: Experiment, world: World) -> bool:
-    """Compiling takes a minute or two, which only a long run of a sizeable network wins back."""
+    """Whether the run is long and large enough to win back the minute or two that compiling takes."""
     parameters = parameter_count(experiment.models[GENERATOR])
     work = parameters * experiment.run.steps * experiment.data.batch / world.size
     return (
@@ -50,24 +52,22 @@ def step_work(experiment: Experiment, ranks: int) -> float:
 
 
 def outline(experiment: Experiment, ranks: int) -> str:
-    """The networks and the length of a run, with the number of G updates, which is easily overestimated."""
+    """Describe a run's networks and length, with the number of G's updates, which is easily overestimated."""
     data, run = experiment.data, experiment.run
     lines = []
     for player, model in experiment.models.items():
-        names = " + ".join(
-            type(network).__name__ for owner, network in experiment.networks if owner == player
-        )
+        names = [type(network).__name__ for owner, network in experiment.networks if owner == player]
         updates = counted(experiment.updates[player], "update")
         if not is_exact(run.schedule, run.steps):
             updates = f"about {updates}"
-        lines.append(f"{player}: {names}, {parameter_count(model):,} parameters, {updates}")
+        lines.append(f"{player}: {' + '.join(names)}, {parameter_count(model):,} parameters, {updates}")
     micro_batch = experiment.micro_batch(ranks)
-    split = f" = {ranks} rank(s) × {data.batch // ranks // micro_batch} pass(es) × {micro_batch}" * (
-        micro_batch < data.batch
-    )
-    epochs = f", {run.steps * data.batch / data.info.count:,.1f} epochs" if data.info.count else ""
+    length = f"{run.steps:,} steps of batch {data.batch}"
+    if micro_batch < data.batch:
+        length += f" = {ranks} rank(s) × {data.batch // ranks // micro_batch} pass(es) × {micro_batch}"
+    if data.info.count:
+        length += f", {run.steps * data.batch / data.info.count:,.1f} epochs"
     shape = " × ".join(map(str, data.shape))
     source = SourceOptions(data.source).name or type(data.source).__name__
-    length = f"{run.steps:,} steps of batch {data.batch}{split}{epochs}"
-    heading = f"{type(run.objective).__name__} on {source} ({shape}): {length}"
-    return "\n  ".join([f"{heading}, {run.precision}", *lines])
+    heading = f"{type(run.objective).__name__} on {source} ({shape}): {length}, {run.precision}"
+    return "\n  ".join([heading, *lines])

@@ -1,4 +1,4 @@
-"""From a source's raw fields to what the networks see."""
+"""Turns a source's batches into the networks' inputs."""
 
 from collections.abc import Callable
 
@@ -45,17 +45,18 @@ class Data:
         check_conditioner(self.info, self.conditioner)
 
     def prepare(self, fields: TensorDict, device: torch.device) -> tuple[Tensor, TensorDict]:
-        """Samples in the flow's space, and their condition after dropout."""
+        """Return a batch's samples in the flow's space, and their condition after dropout."""
         x = self.encode(fields, device)
         return x, self.conditioner(fields, torch.rand(len(x), device=device) < self.dropout)
 
     def encode(self, fields: TensorDict, device: torch.device) -> Tensor:
+        """Return a batch's samples in the flow's space, whether or not they were stored compressed."""
         x = fields["x"].to(device, non_blocking=True)
         if not self.info.codec and (compress_and_encode := CodecOptions(self.codec).compress_and_encode):
             return compress_and_encode(x)
         return self.codec.encode(x if self.info.codec else self.codec.compress(x))
 
     def round_trip(self, fields: TensorDict) -> Tensor:
-        """Real samples as a perfect model would draw them: encoded, then decoded."""
+        """Encode and decode real samples, which gives them as a perfect model would draw them."""
         with seeded(CPU, "real"):
             return self.codec.decode(self.encode(fields, CPU))

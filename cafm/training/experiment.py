@@ -1,4 +1,4 @@
-"""Builds everything that a configuration describes, short of giving the networks memory."""
+"""Builds everything that a configuration describes. Large networks get no memory yet."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,18 +13,18 @@ from torch import nn
 from cafm.config.config import Config
 from cafm.config.syntax import Key
 from cafm.config.usage import Usage
-from cafm.core.contracts import SUPPLIED
-from cafm.core.contracts.options import ComponentOptions, NetworkOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.generator import Generator
-from cafm.core.registry import component_of, components, supply
+from cafm.core.registry import component_of, supply
 from cafm.core.state_dicts import construct, tensors_of
 from cafm.core.stored import StoredModel
 from cafm.evaluation import Evaluation
 from cafm.models.files import card_of, read_weights
 from cafm.models.model import Model
-from cafm.training.compatibility import check_combination, check_default_data, check_start, record_inferred
-from cafm.training.settings import Data, Execution, Optimizer, Run
+from cafm.training import inheritance
+from cafm.training.compatibility import check_combination
+from cafm.training.data import Data
+from cafm.training.settings import Execution, Optimizer, Run
 from cafm.training.updates import count_updates
 from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
@@ -46,10 +46,10 @@ class Builder:
 
     def discriminator(self, **arguments: Any) -> nn.Module:
         factory = self.run.discriminator or self.run.network
-        name, parameters = component_of(factory).name, component_of(factory).parameters
+        component = component_of(factory)
         require(
-            self.run.discriminator or "output" in parameters,
-            f"{name} has no parameter `output`, so it cannot be its own discriminator. "
+            self.run.discriminator or "output" in component.parameters,
+            f"{component.name} has no parameter `output`, so it cannot be its own discriminator. "
             "Set Run.discriminator to a network that returns one number for each sample.",
         )
         return self._network(DISCRIMINATOR, factory, "scalar", arguments)
@@ -59,10 +59,9 @@ class Builder:
     ) -> nn.Module:
         component = component_of(factory)
         require(component.kind == "network", f"@{component.name} is a {component.kind}, not a network.")
-        for name in arguments.keys() - component.parameters.keys():
-            raise UsageError(
-                f"This objective needs a network with a parameter `{name}`, unlike {component.name}."
-            )
+        for name in arguments:
+            message = f"This objective needs a network with a parameter `{name}`, unlike {component.name}."
+            require(name in component.parameters, message)
         offered = {"shape": self.shape, "classes": self.classes, "output": output, "target_time": False}
         offered |= arguments
         with gin.config_scope([player]), seeded(CPU, self.run.seed, "network", len(self.networks)):
@@ -73,11 +72,13 @@ class Builder:
 
 @dataclass
 class Experiment:
+    """All the objects of one run, built and checked, before any training."""
+
     data: Data
     run: Run
     execution: Execution
-    models: dict[str, nn.Module]
-    networks: list[tuple[str, nn.Module]]
+    models: dict[str, nn.Module]  # by player
+    networks: list[tuple[str, nn.Module]]  # those inside the models, each with its player
     optimizers: dict[str, Optimizer]
     start: StoredModel | None  # INIT's weights
     usage: Usage
@@ -89,31 +90,33 @@ class Experiment:
 
     @property
     def evaluation(self) -> Evaluation | None:
+        """The run's evaluation, if it has a reference to score against."""
         return self.run.evaluation if self.run.evaluation and self.run.evaluation.reference else None
 
+    def as_model(self, generator: Any) -> Model:
+        """Combine a generator with this run's codec, conditioner and sampling."""
+        return Model(generator, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling)
+
     def untrained_model(self, name: str) -> StoredModel:
-        """What its model file will be like, before it has been trained."""
-        generator: Any = self.models[GENERATOR]
-        card = card_of(
-            Model(generator, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling)
-        )
-        return StoredModel(Path(name), tensors_of(generator.network), card)
+        """Describe the model file that this run will write, so that a study can check the runs that follow it."""
+        model = self.as_model(self.models[GENERATOR])
+        return StoredModel(Path(name), tensors_of(model.generator.network), card_of(model))
 
     def micro_batch(self, ranks: int) -> int:
-        """The largest that is allowed and divides a rank's share of the batch."""
+        """Return the largest micro-batch that is allowed and that divides a rank's share of the batch."""
         batch = self.data.batch
         require(batch % ranks == 0, f"BATCH = {batch} cannot be shared equally among {ranks} ranks.")
         share = batch // ranks
-        return next(
-            n for n in range(min(self.execution.micro_batch or share, share), 0, -1) if share % n == 0
-        )
+        largest = min(self.execution.micro_batch or share, share)
+        return next(n for n in range(largest, 0, -1) if share % n == 0)
 
 
 def assemble(
     config: Config, resumed: Config | None = None, strict: bool = True, start: StoredModel | None = None
 ) -> Experiment:
-    """`resumed` is the saved configuration of a run that continues, and so no longer needs its INIT.
+    """Build the run that `config` describes, and refuse unused bindings and parts that do not fit each other.
 
+    `resumed` is the saved configuration of a run that continues, and so no longer needs its INIT.
     A study passes `strict=False`, since it judges unused bindings over all of its runs, and as `start`
     the `untrained_model` of a run that it has yet to train.
     """
@@ -123,77 +126,31 @@ def assemble(
         "These gin files describe no run. Begin with a complete one, such as gin/small/fm.gin.",
     )
     with config.applied():
-        start = _read_start(config, resumed, start)
+        init = config.get(Key("", "Run", "init"))
+        if isinstance(init, str):
+            start = None if resumed else start or read_weights(init)
+            if start:
+                inheritance.check_default_data(config, start)
+            inheritance.inherit_encoders(config, start, resumed, init)
+        else:
+            start = None
         data: Data = gin.get_configurable("Data")()
-        record_inferred(config, data.codec)
+        inheritance.record_inferred(config, data.codec)
         if data.info.count and Key("", "epoch", "steps") not in config.bindings:
             gin.bind_parameter("epoch.steps", data.info.count / data.batch)
         run: Run = gin.get_configurable("Run")()
         execution: Execution = gin.get_configurable("Execution")()
-        _inherit_architecture(config, run, data, start, resumed)
+        if start:
+            inheritance.check_start(start, run, data)
+        if run.init is not None:
+            inheritance.inherit_network(config, start, resumed, run)
         builder = Builder(run, data.shape, data.conditioner.classes)
         models = run.objective.models(builder)
         optimizers = {player: gin.get_configurable(f"{player}/Optimizer")() for player in models}
-        experiment = Experiment(
-            data, run, execution, models, builder.networks, optimizers, start, Usage(config)
-        )
-    if strict and (complaints := experiment.usage.complaints()):
+        usage = Usage(config)
+    if strict and (complaints := usage.complaints()):
         raise UsageError("\n".join(complaints.values()))
+    experiment = Experiment(data, run, execution, models, builder.networks, optimizers, start, usage)
     with seeded(CPU, run.seed):
         check_combination(experiment)
     return experiment
-
-
-def _read_start(config: Config, resumed: Config | None, start: StoredModel | None) -> StoredModel | None:
-    """Read INIT, and take from it those settings of its codec and conditioner that they call `inherited`.
-
-    They name the autoencoder and the text encoder, whose folders may move, so the user's own values win.
-    """
-    binding = config.bindings.get(Key("", "Run", "init"))
-    init = config.resolve(binding) if binding else None
-    if not isinstance(init, str):
-        return None
-    start = None if resumed else start or read_weights(init)
-    if start:
-        check_default_data(config, start)
-    parts = filter(None, map(start.stated, ("codec", "conditioner"))) if start else []
-    offered = {Key("", p["component"], name): value for p in parts for name, value in p["arguments"].items()}
-    if resumed:
-        offered = {
-            key: resumed.resolve(binding) for key, binding in resumed.bindings.items() if not key.scope
-        }
-    for key, value in offered.items():
-        component, own = components().get(key.name), config.bindings.get(key)
-        if (
-            component
-            and key.parameter in ComponentOptions(component.cls).inherited
-            and (not own or own.included)
-        ):
-            config.adopt(key.name, {key.parameter: value}, GENERATOR, init)
-    return start
-
-
-def _inherit_architecture(
-    config: Config, run: Run, data: Data, start: StoredModel | None, resumed: Config | None
-) -> None:
-    """Take the network's size and settings from INIT."""
-    if run.init is None:
-        return
-    name = component_of(run.network).name
-    if resumed:
-        saved = {k.parameter: resumed.resolve(b) for k, b in resumed.bindings.items() if k[:2] == ("", name)}
-        config.adopt(name, saved, GENERATOR, "this run's folder")
-    elif start and start.card:
-        start.require_generator()
-        check_start(start, name, run, data)
-        arguments = start.arguments.items()
-        plain = {
-            key: value
-            for key, value in arguments
-            if key not in SUPPLIED["network"] and not isinstance(value, dict)
-        }
-        config.adopt(name, plain, GENERATOR, str(start.path))
-    if Key(DISCRIMINATOR, name, "size") in config.bindings:  # which G's explicit dimensions would outrank
-        for parameter in NetworkOptions(component_of(run.network).cls).set_by_size:
-            if (key := Key(DISCRIMINATOR, name, parameter)) not in config.bindings:
-                config.add(key, None, run.init)

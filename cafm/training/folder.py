@@ -1,14 +1,15 @@
-"""A run's folder: the names of its files, and its one configuration."""
+"""The files in a run's folder: their names, and how the small ones are read and written."""
 
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from cafm.config.config import Config
+from cafm.config.differences import differences
 from cafm.config.syntax import Key
-from cafm.config.usage import differences
 from cafm.evaluation.scores import DamagedScores, Scores
 from cafm.models.files import MODEL_FILE
 from cafm.utils.errors import UsageError, require
@@ -23,31 +24,29 @@ START_SCORES_FILE = "start.json"
 INPUTS_FILE = "inputs.json"
 RESULTS_FILE = "results.csv"  # a study's
 CHECKPOINTS = "checkpoints"
+FINISHED = "finished"  # an empty file that marks the checkpoint which a run was last extended from
+BEST_FILES = (BEST_MODEL_FILE, BEST_SCORES_FILE)
 _HEADER = "# Written by cafm. To repeat this run: cafm train --gin=THIS_FILE --out ANOTHER_FOLDER\n\n"
 ELSEWHERE = "Choose another folder with --out."
 
 
 def saved_config(folder: Path) -> Config | None:
-    """The configuration of the run in `folder`, if one has got far enough to leave anything."""
+    """Return the configuration of the run in `folder`, if it has any results. Refuse a folder of other files."""
     require(not folder.is_file(), f"{folder} is a file. {ELSEWHERE}")
-    path = folder / CONFIG_FILE
-    results = [
-        *(folder / name for name in (MODEL_FILE, METRICS_FILE, SCORES_FILE, SUMMARY_FILE, RESULTS_FILE)),
-        *(folder / name for name in (BEST_MODEL_FILE, BEST_SCORES_FILE)),
-        *folder.glob(f"{CHECKPOINTS}/[!.]*"),
-    ]
+    names = (MODEL_FILE, METRICS_FILE, SCORES_FILE, SUMMARY_FILE, RESULTS_FILE, *BEST_FILES)
+    results = [*(folder / name for name in names), *folder.glob(f"{CHECKPOINTS}/[!.]*")]
     has_results = any(result.exists() and result.stat().st_size for result in results)
-    others = [path, folder / INPUTS_FILE, folder / START_SCORES_FILE, *folder.glob("samples/*.png")]
+    has_others = any((folder / name).exists() for name in (CONFIG_FILE, INPUTS_FILE, START_SCORES_FILE))
     config = read_config(folder)
-    require(
-        config or not (has_results or any(file.exists() for file in others)),
-        f"{folder} holds files of something else, or its {CONFIG_FILE} is damaged. {ELSEWHERE}",
-    )
+    if not config and (has_results or has_others or any(folder.glob("samples/*.png"))):
+        raise UsageError(
+            f"{folder} holds files of something else, or its {CONFIG_FILE} is damaged. {ELSEWHERE}"
+        )
     return config if has_results else None
 
 
 def read_config(folder: Path) -> Config | None:
-    """Its `config.gin`, if cafm wrote that."""
+    """Return the folder's `config.gin`, if cafm wrote it."""
     path = folder / CONFIG_FILE
     ours = path.is_file() and path.read_bytes().startswith(_HEADER.strip().encode())
     return Config.load([path]) if ours else None
@@ -64,6 +63,7 @@ def require_same_run(folder: Path, saved: Config, current: Config, ignored: Iter
 
 
 def write_config(folder: Path, config: Config) -> None:
+    """Write the folder's `config.gin`."""
     write_text(folder / CONFIG_FILE, _HEADER + config.text())
 
 
@@ -76,15 +76,18 @@ def set_results_aside(folder: Path) -> None:
 
 
 def set_comparisons_aside(folder: Path, step: int) -> None:
-    """Rename what later scores would be compared with, and remove the preview of `step` to have it drawn again."""
-    for path in (folder / name for name in (START_SCORES_FILE, BEST_SCORES_FILE, BEST_MODEL_FILE)):
+    """Rename the start's scores and the best model, which later scores would be compared with.
+
+    The preview of `step` is removed, so that it is drawn again.
+    """
+    for path in (folder / name for name in (START_SCORES_FILE, *BEST_FILES)):
         if path.exists():
             path.replace(path.with_stem(f"{path.stem}-until-step-{step}"))
     preview_path(folder, step).unlink(missing_ok=True)
 
 
 def read_scores(path: Path) -> Scores | None:
-    """None if they are missing or damaged, and so need measuring again."""
+    """Read scores, or return None if they are missing or damaged and so need measuring again."""
     try:
         return Scores.load(path) if path.is_file() else None
     except DamagedScores:
@@ -92,11 +95,38 @@ def read_scores(path: Path) -> Scores | None:
 
 
 def preview_path(folder: Path, step: int) -> Path:
+    """Return where the preview of `step` lies."""
     return folder / "samples" / f"step-{step:09d}.png"
 
 
+def checkpoint_path(folder: Path, step: int) -> Path:
+    """Return where the checkpoint of `step` lies."""
+    return folder / CHECKPOINTS / f"step-{step:09d}"
+
+
+def saved_checkpoints(folder: Path) -> list[Path]:
+    """List a run's checkpoints, from the oldest to the newest."""
+    return sorted((folder / CHECKPOINTS).glob("step-" + "[0-9]" * 9))
+
+
+def finished_checkpoint(folder: Path) -> Path | None:
+    """Return the checkpoint that the run was last extended from. It is never removed."""
+    return max((path for path in saved_checkpoints(folder) if (path / FINISHED).exists()), default=None)
+
+
+def set_aside(checkpoints: Iterable[Path], reason: str) -> list[Path]:
+    """Give checkpoints free names that begin with `reason`, under which no run reads or removes them."""
+    renamed = []
+    for checkpoint in checkpoints:
+        path, numbers = checkpoint.with_name(f"{reason}-{checkpoint.name}"), count(2)
+        while path.exists():
+            path = checkpoint.with_name(f"{reason}-{checkpoint.name}-{next(numbers)}")
+        renamed.append(checkpoint.rename(path))
+    return renamed
+
+
 def read_summary(folder: Path) -> dict[str, Any] | None:
-    """Present once a run has finished. A damaged one counts as missing, and repeating the run writes it again."""
+    """Read the summary of a finished run. Return None if it is missing or damaged; the run then writes it again."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         summary = json.loads((folder / SUMMARY_FILE).read_bytes())
         require(summary["format"] <= 1, f"{folder} was written by a newer cafm. Upgrade to use it.")
@@ -106,4 +136,5 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    """Write the summary, which marks the run as finished."""
     write_text(folder / SUMMARY_FILE, json.dumps({"format": 1, **summary}, indent=1) + "\n")

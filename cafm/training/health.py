@@ -1,4 +1,4 @@
-"""Notices a run that is going nowhere."""
+"""Stops a run that diverges, and warns of a discriminator that does not learn."""
 
 import logging
 from itertools import islice
@@ -11,11 +11,13 @@ from cafm.utils.errors import Diverged
 
 PATIENCE = 10  # skipped updates in a row
 DIVERGING_AFTER = 2  # skipped updates in a row after which a state is not saved, and a run cannot end
-LEAST_ADVANTAGE = 0.01  # under least squares, a loss of 1.99 where guessing gives 2
+MIN_ADVANTAGE = 0.01  # under least squares, a loss of 1.99 where guessing gives 2
 logger = logging.getLogger(__name__)
 
 
-class Health:
+class HealthMonitor:
+    """Watches a run that starts or resumes at `step`."""
+
     def __init__(self, experiment: Experiment, players: dict[str, Player], step: int) -> None:
         self.players, self.updates, self.steps = players, experiment.updates, experiment.run.steps
         self.schedule = experiment.run.schedule
@@ -23,21 +25,22 @@ class Health:
 
     def is_diverging(self) -> bool:
         """Whether a player's latest updates were skipped. Such a state must not displace a good checkpoint."""
-        return any(player.failures >= DIVERGING_AFTER for player in self.players.values())
+        return any(player.skipped >= DIVERGING_AFTER for player in self.players.values())
 
     def check(self, step: int, row: LogRow) -> None:
+        """Raise `Diverged` after too many skipped updates, and judge D's warm-up once it is over."""
         for name, player in self.players.items():
             limit = min(PATIENCE if step < self.steps else DIVERGING_AFTER, self.updates[name])
-            if (failures := int(player.failures)) >= limit:
+            if (skipped := int(player.skipped)) >= limit:
                 raise Diverged(
                     f"The run has diverged: at step {step}, the {name}'s loss or gradient had not been finite "
-                    f"for {failures} updates. None of them reached the weights, and the last checkpoint is kept. "
+                    f"for {skipped} updates. None of them reached the weights, and the last checkpoint is kept. "
                     "Try a lower Optimizer.rate or an Optimizer.clip, and check the data for NaN."
                 )
         advantage = row.get(f"{DISCRIMINATOR}/{ADVANTAGE}")
         if self.warming_up and advantage is not None and self.players[GENERATOR].counts.any():
             self.warming_up = False
-            if self._had_warmup(step) and not advantage > LEAST_ADVANTAGE:
+            if self._had_warmup(step) and not advantage > MIN_ADVANTAGE:
                 logger.warning(
                     f"Warning: the discriminator has learnt nothing in its warm-up (its advantage over guessing "
                     f"is {advantage:.3f}), so G may drift. Raise WARMUP, or change discriminator/Optimizer.rate."

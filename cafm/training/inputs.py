@@ -1,9 +1,10 @@
-"""`inputs.json`: what a run's data, starting weights, reference and code are, wherever they lie."""
+"""`inputs.json`: identifies a run's data, starting weights, reference and code by content, wherever they lie."""
 
 import json
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ DATA, INIT, REFERENCE = "DATA", "INIT", "REFERENCE"
 
 @dataclass
 class Inputs:
-    """Each input goes by the name that `--accept` takes: a macro, a setting or a Python file."""
+    """Digests of a run's inputs, under the names that `--accept` takes: a macro, a setting or a Python file."""
 
     digests: dict[str, str] = field(default_factory=dict)
     locations: dict[str, list[str]] = field(default_factory=dict)  # the settings that say where each one lies
@@ -35,19 +36,27 @@ class Inputs:
     accepted: list[dict[str, Any]] = field(default_factory=list)  # changes that the user went on with
 
     def add(self, name: str, digest: str | None, *settings: str) -> None:
+        """Record an input that has a digest, with the settings that say where it lies."""
         if digest:
             self.digests[name], self.locations[name] = digest, list(settings)
 
     def location_keys(self, names: Collection[str]) -> list[Key]:
-        """The settings that may change freely, because these inputs are known by their content."""
+        """Return the settings that may change freely, because the inputs `names` are known by their content."""
         return [read_key(text, INPUTS_FILE) for name in names for text in self.locations.get(name, ())]
 
+    def continued(self, current: "Inputs", changed: Collection[str], step: int) -> "Inputs":
+        """Return the record of a run that goes on from `step` with the `current` inputs."""
+        accepted = [{"input": name, "step": step, "was": self.digests[name]} for name in changed]
+        digests, locations = self.digests | current.digests, self.locations | current.locations
+        return Inputs(digests, locations, current.class_names, self.accepted + accepted)
+
     def write(self, folder: Path) -> None:
+        """Write the folder's `inputs.json`."""
         write_text(folder / INPUTS_FILE, json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
 
     @classmethod
     def read(cls, folder: Path, config: Config) -> "Inputs":
-        """What the folder knows of its inputs. `config` says which copies of modules to look for."""
+        """Read what the folder knows of its inputs. `config` says which copies of modules to look for."""
         path = folder / INPUTS_FILE
         if not path.exists():
             return _from_other_files(folder, config)
@@ -63,7 +72,7 @@ class Inputs:
 
 
 def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
-    """The inputs as they are now. Starting weights that are gone are left out, since resuming needs none."""
+    """Compute the digests of the inputs as they are now. Starting weights may be gone, since resuming needs none."""
     data, run, inputs = experiment.data, experiment.run, Inputs()
     inputs.add(DATA, data.info.digest, *_locations(data.source))
     inputs.class_names = list(data.info.class_names) if data.conditioner.classes else None
@@ -73,9 +82,8 @@ def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
     def add_files() -> Inputs:
         for part in (data.codec, data.conditioner):
             if signature := EncoderOptions(part).signature:
-                inputs.add(
-                    spec_of(part).name, digest(json.dumps(signature(), sort_keys=True)), *_locations(part)
-                )
+                text = json.dumps(signature(), sort_keys=True)
+                inputs.add(spec_of(part).name, digest(text), *_locations(part))
         with suppress(UsageError):
             if run.init:
                 inputs.add(INIT, digest_of(experiment.start or read_weights(run.init)), "Run.init")
@@ -91,12 +99,10 @@ def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
 
 
 def changed_inputs(folder: Path, recorded: Inputs, current: Inputs, accept: Collection[str]) -> list[str]:
-    """The inputs whose content has changed. Each must be in `accept`, or the run is refused."""
+    """List the inputs whose content has changed, and refuse the run unless all of them are in `accept`."""
     before, now = recorded.class_names, current.class_names
     if before and now and before != now:
-        number = next(
-            n for n, (old, new) in enumerate(zip([*before, None], [*now, None], strict=False)) if old != new
-        )
+        number = next(n for n, (old, new) in enumerate(zip_longest(before, now)) if old != new)
         raise UsageError(
             f"DATA has other classes than {folder} was trained on, from class {number} on. To go on from its "
             f"weights, set INIT={folder}, which matches classes by name, and choose another folder with --out."
@@ -111,23 +117,12 @@ def changed_inputs(folder: Path, recorded: Inputs, current: Inputs, accept: Coll
     return changed
 
 
-def continued(recorded: Inputs, current: Inputs, changed: Collection[str], step: int) -> Inputs:
-    """The record of a run that goes on from `step`."""
-    accepted = [{"input": name, "step": step, "was": recorded.digests[name]} for name in changed]
-    return Inputs(
-        recorded.digests | current.digests,
-        recorded.locations | current.locations,
-        current.class_names,
-        recorded.accepted + accepted,
-    )
-
-
 def _locations(component: Any) -> list[str]:
     return [f"{spec_of(component).name}.{name}" for name in ComponentOptions(type(component)).locations]
 
 
 def _from_other_files(folder: Path, config: Config) -> Inputs:
-    """A run of cafm 0.1.0 has no record, but its model names its classes, and it copied its modules."""
+    """Piece together the inputs of a run of cafm 0.1.0, from its model's classes and its copies of modules."""
     inputs = Inputs()
     if read_config(folder):
         with suppress(UsageError):

@@ -2,8 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from types import FrameType
 
 import torch
@@ -21,7 +20,10 @@ class _StopWaiting(BaseException):
 
 
 class StopRequests:
-    """Collects this rank's reasons to stop. A second Ctrl-C acts at once."""
+    """Collects this rank's reasons to stop.
+
+    Inside its `with` block, a signal is only noted and no longer ends the process. A second Ctrl-C acts at once.
+    """
 
     def __init__(self, world: World) -> None:
         self.world = world
@@ -29,8 +31,17 @@ class StopRequests:
         self.failure: Exception | None = None
         self.waiting = False
 
+    def __enter__(self) -> "StopRequests":
+        numbers = SIGNALS if threading.current_thread() is threading.main_thread() else []
+        self.handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+
     def next_batch(self, batches: Batches) -> TensorDict | None:
-        """The next batch, or None on every rank if any of them must stop. A signal ends the wait for it."""
+        """Return the next batch, or None on every rank if any of them must stop. A signal ends the wait."""
         fields = None
         with suppress(_StopWaiting):
             try:
@@ -48,7 +59,7 @@ class StopRequests:
         return bool(self.world.sum(torch.tensor(int(ours)))) if self.world.size > 1 else ours
 
     def error(self) -> BaseException:
-        """What to raise, once `pending` has said to stop. All ranks call this together."""
+        """Return the error to raise once `pending` has said to stop. All ranks call this together."""
         failure = self.failure
         message = failure and (failure.message if isinstance(failure, UsageError) else repr(failure))
         messages, signals = zip(*self.world.gather((message, self.signals)), strict=True)
@@ -58,23 +69,10 @@ class StopRequests:
             return UsageError(next(filter(None, messages)))
         return Interrupted(next(filter(None, signals))[0])
 
-    def note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in self.signals:
             raise KeyboardInterrupt
         self.signals.append(number)
         if self.waiting:
             self.waiting = False
             raise _StopWaiting
-
-
-@contextmanager
-def stop_requests(world: World) -> Iterator[StopRequests]:
-    """Inside the block, signals are noted and no longer end the process."""
-    requests = StopRequests(world)
-    numbers = SIGNALS if threading.current_thread() is threading.main_thread() else []
-    earlier = {number: signal.signal(number, requests.note) for number in numbers}
-    try:
-        yield requests
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)

@@ -30,12 +30,13 @@ class Meter:
         self.values: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(self, player: str, records: Iterable[Mapping[str, Tensor]]) -> None:
+        """Record the numbers of one step."""
         for record in records:
             for name, value in record.items():
                 self.values[f"{player}/{name}"].append(value)
 
     def flush(self) -> LogRow:
-        """The mean of each name's finite values since the last call; NaN if it had none."""
+        """Return the mean of each name's finite values since the last call, or NaN if it had none."""
         totals = []
         for values in self.values.values():
             stacked = torch.stack(values).double()
@@ -50,7 +51,7 @@ class Meter:
 
 
 class Logs:
-    """Opened at the step that a run resumes from, which removes what an earlier attempt logged after it."""
+    """Writes a run's logs from `step` on. Whatever an earlier attempt logged after that step is removed."""
 
     def __init__(self, folder: Path, step: int, steps: int, batch: int) -> None:
         path = folder / METRICS_FILE
@@ -62,9 +63,11 @@ class Logs:
         self.bar = ProgressBar(folder.name, step, steps, batch)
 
     def advance(self) -> None:
+        """Count one step in the progress bar."""
         self.bar.advance()
 
     def write(self, step: int, row: LogRow) -> None:
+        """Log a row of numbers, with the speed since the last row."""
         now = time.perf_counter()
         if step > self.step:
             row = {**row, "images_per_second": (step - self.step) * self.batch / (now - self.clock)}
@@ -77,20 +80,22 @@ class Logs:
         self.bar.show_losses(row)
 
     def picture(self, step: int, picture: Image.Image) -> None:
+        """Show a preview in TensorBoard."""
         self.board.add_image("samples", np.asarray(picture.convert("RGB")), step, dataformats="HWC")
 
     def flush(self) -> None:
-        """Before a checkpoint, so that a resumed run's logs have no gap."""
+        """Write out TensorBoard's buffer. Call it before a checkpoint, so that a resumed run's logs have no gap."""
         self.board.flush()
 
     def close(self) -> None:
+        """Close the files and the progress bar."""
         self.bar.close()
         self.board.close()
         self.file.close()
 
 
 class NoLogs(Logs):
-    """For every rank but the first."""
+    """Logs nothing, for every rank but the first."""
 
     def __init__(self) -> None:
         pass
@@ -102,7 +107,7 @@ class NoLogs(Logs):
 
 
 def read_metrics(path: Path) -> list[dict[str, float]]:
-    """The rows of a `metrics.jsonl`, without any line that a crash has cut short or damaged."""
+    """Read the rows of a `metrics.jsonl`, without any line that a crash has cut short or damaged."""
     rows = []
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
         with suppress(ValueError, KeyError, TypeError, AttributeError):

@@ -6,11 +6,12 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from cafm.core.contracts.data import Cursor
-from cafm.training.checkpoints import Checkpoints, Progress
+from cafm.training.checkpoint_files import Progress
+from cafm.training.checkpoints import Checkpoints
 from cafm.training.costs import step_work
 from cafm.training.experiment import Experiment
-from cafm.training.health import Health
-from cafm.training.interrupts import stop_requests
+from cafm.training.health import HealthMonitor
+from cafm.training.interrupts import StopRequests
 from cafm.training.logs import LogRow, Logs, Meter, NoLogs
 from cafm.training.outputs import Outputs
 from cafm.training.trainer import Trainer
@@ -25,13 +26,13 @@ def run_loop(
     """Train from `progress` to the last step, or until a signal or a failure to read data asks to stop."""
     run, data, execution, world = experiment.run, experiment.data, experiment.execution, trainer.world
     cursor = Cursor(run.seed, data.batch, progress.step, world.rank, world.size, progress.data)
-    meter, health = Meter(world), Health(experiment, trainer.players, progress.step)
+    meter, health = Meter(world), HealthMonitor(experiment, trainer.players, progress.step)
     start_scores = outputs.score_start() if progress.step == 0 else {}
 
     with ExitStack() as stack:
         stack.enter_context(threads_for(step_work(experiment, world.size)))
         batches = stack.enter_context(closing(data.source.batches(cursor)))
-        stop = stack.enter_context(stop_requests(world))
+        stop = stack.enter_context(StopRequests(world))
         logs = Logs(outputs.folder, progress.step, run.steps, data.batch) if world.first else NoLogs()
         stack.callback(logs.close)
         if start_scores:

@@ -1,4 +1,4 @@
-"""Estimates a run's memory on each device by rehearsing a step of each player on tensors without data."""
+"""Estimates a run's memory and disk before it starts."""
 
 import weakref
 from contextlib import nullcontext
@@ -30,9 +30,9 @@ REAL_BATCH = 8  # networks that already hold their weights are run for real, on 
 
 
 class Memory(NamedTuple):
-    """Bytes of tensors. A GPU's own context and the allocator's slack come on top."""
+    """The bytes of tensors on one device. A GPU's own context and the allocator's slack come on top."""
 
-    state: float  # weights, gradients, optimizer moments and the average
+    state: float  # weights, gradients, optimizer moments and the EMA
     activations: float
 
     def __str__(self) -> str:
@@ -48,13 +48,17 @@ class Storage(NamedTuple):
 
 
 def in_units(size: float) -> str:
+    """Write a number of bytes in MiB or GiB."""
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
 def estimate_storage(experiment: Experiment, ranks: int) -> Storage:
     """Estimate the host memory and the disk that checkpoints and model files need."""
     size = storage_type(experiment.run.precision).itemsize
-    checkpoint, model = size * _kept_values(experiment), size * parameter_count(experiment.models[GENERATOR])
+    checkpoint, model = (
+        size * _persistent_values(experiment),
+        size * parameter_count(experiment.models[GENERATOR]),
+    )
     share = checkpoint / ranks
     host = min(ranks, RANKS_PER_NODE) * (share + 2 * min(share, FILE_BYTES)) + model
     model_files = 2 if experiment.evaluation and experiment.evaluation.every else 1
@@ -66,28 +70,26 @@ def estimate(experiment: Experiment, ranks: int) -> Memory:
     """Estimate peak memory by running one step on fake tensors. The models cannot be trained afterwards."""
     execution = experiment.execution
     size = storage_type(experiment.run.precision).itemsize
-    counts = {player: parameter_count(model) for player, model in experiment.models.items()}
-    kept = _kept_values(experiment)
+    counts = [parameter_count(model) for model in experiment.models.values()]
+    kept = _persistent_values(experiment)
     if sharded := execution.parallel == "fsdp" and ranks > 1:
         shards = ranks_in_a_copy(execution.shard_ranks, ranks, min(ranks, RANKS_PER_NODE))
-        state = (kept + max(counts.values())) / shards + max(
-            map(_gathered_at_once, experiment.models.values())
-        )
-    else:
-        state = kept + (sum if ranks > 1 else max)(counts.values())  # DDP keeps a buffer for each gradient
+        state = (kept + max(counts)) / shards + max(map(_gathered_at_once, experiment.models.values()))
+    else:  # DDP keeps a buffer for every player's gradients
+        state = kept + (sum(counts) if ranks > 1 else max(counts))
     return Memory(state * size, _activations(experiment, experiment.micro_batch(ranks), sharded))
 
 
 def example_condition(conditioner: Conditioner, count: int, device: torch.device) -> TensorDict:
-    """A conditioner with a costly encoder offers `placeholder(count)`, which needs no weights."""
+    """Make a condition for `count` samples, without loading a text encoder if the conditioner can avoid it."""
     if placeholder := ConditionerOptions(conditioner).placeholder:
         return placeholder(count).to(device)
     drop = torch.zeros(count, dtype=torch.bool, device=device)
     return conditioner(conditioner.parse(conditioner.examples(count)), drop)
 
 
-def _kept_values(experiment: Experiment) -> int:
-    """How many numbers last from step to step: weights, Adam's moments and G's average."""
+def _persistent_values(experiment: Experiment) -> int:
+    """Count the numbers that last from step to step: weights, Adam's moments and G's EMA."""
     total = parameter_count(experiment.models[GENERATOR])
     for player, model in experiment.models.items():
         moments = 2 if experiment.optimizers[player].betas[0] > 0 else 1
@@ -96,13 +98,14 @@ def _kept_values(experiment: Experiment) -> int:
 
 
 def _gathered_at_once(model: nn.Module) -> int:
-    """What lies outside the blocks, one block and the prefetched next, each with its gradient."""
+    """Count what FSDP holds unsharded: all outside the blocks, and two blocks, each with its gradient."""
     networks = (module for module in model.modules() if isinstance(module, StagedNetwork))
     blocks = [parameter_count(block) for network in networks for block in network.repeated()]
     return 2 * (parameter_count(model) - sum(blocks) + 2 * max(blocks, default=0))
 
 
 def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> float:
+    """Measure the peak bytes of a forward and backward pass, for the player that needs the most."""
     run, data, models = experiment.run, experiment.data, experiment.models
     fake = all(p.is_meta for model in models.values() for p in model.parameters())
     count = micro_batch if fake else min(micro_batch, REAL_BATCH)
@@ -124,16 +127,16 @@ def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> flo
                 other.requires_grad_(other is model)
             for parameter in model.parameters():
                 parameter.grad = torch.empty_like(parameter)  # counted as state
-            with _PeakMemory() as tally:
+            with _PeakMemory() as memory:
                 with autocast(run.precision, CPU), attention.using(experiment.execution.attention):
                     terms = run.objective(player, models, Batch(x, x + 1, t, condition, target), 0).terms
                 torch.stack(list(terms.values())).sum().backward()
-            peaks.append(tally.peak)
+            peaks.append(memory.peak)
     return max(peaks) * micro_batch / count
 
 
 class _PeakMemory(TorchDispatchMode):
-    """The most bytes that tensors made under it have held at once."""
+    """Records the most bytes that the tensors made inside its block hold at once."""
 
     def __init__(self) -> None:
         super().__init__()

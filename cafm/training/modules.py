@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cafm.config.config import Config
-from cafm.config.syntax import Reference, links
 from cafm.core.registry import components
 from cafm.evaluation.identity import normalized_source, source_files
 from cafm.training.folder import ELSEWHERE
@@ -15,7 +14,7 @@ from cafm.utils.files import copy_file
 
 
 def copied_modules(config: Config) -> list[Path]:
-    """The modules that lie beside a gin file for it to import, and the neighbours that have been imported."""
+    """List the files that a run copies: every imported module in a folder from which a gin file imports one."""
     homes = {s.folder.resolve() for s in config.imports.values() if (s.folder / f"{s.module}.py").is_file()}
     found = []
     for name, module in list(sys.modules.items()):
@@ -26,19 +25,15 @@ def copied_modules(config: Config) -> list[Path]:
 
 
 def code_digests(config: Config) -> dict[str, str]:
-    """By file name, a digest of each file that defines a part of the run or is copied into its folder."""
-    known = components()
-    values = [binding.value for binding in config.bindings.values()]
-    used = {link.name for link in links(values) if isinstance(link, Reference) and link.name in known}
-    files = {file for name in used for cls in known[name].cls.__mro__ for file in source_files(cls)}
+    """Return, by file name, a digest of each file that defines a part of the run or is copied into its folder."""
+    used = [components()[name].cls for name in config.references & components().keys()]
+    files = {file for cls in used for base in cls.__mro__ for file in source_files(base)}
     files |= {file.resolve() for file in copied_modules(config)}
-    return {
-        name: code_digest(*(file for file in files if file.name == name)) for name in {f.name for f in files}
-    }
+    return {file.name: code_digest(*(other for other in files if other.name == file.name)) for file in files}
 
 
 def code_digest(*files: Path) -> str:
-    """Comments and formatting do not count."""
+    """Return a digest of Python files, in which comments and formatting do not count."""
     return hashlib.sha256("\0".join(sorted(map(normalized_source, files))).encode()).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""What a run makes of its averaged generator: model files, scores and previews. All ranks take part."""
+"""What a run makes of its EMA generator: model files, scores and previews."""
 
 import json
 import math
@@ -15,30 +15,23 @@ from cafm.evaluation import Scores
 from cafm.evaluation.cache import digest
 from cafm.evaluation.identity import code_of_model
 from cafm.evaluation.scores import differences
-from cafm.models.files import MODEL_FILE, card_of, digest_of, read_weights, write_model
+from cafm.models.files import EXTRAS, MODEL_FILE, card_of, digest_of, read_weights, write_model
 from cafm.parallel.sharded import gathered
-from cafm.training.checkpoints import Progress
+from cafm.training import folder as files
+from cafm.training.checkpoint_files import Progress
 from cafm.training.experiment import Experiment
-from cafm.training.folder import (
-    BEST_MODEL_FILE,
-    BEST_SCORES_FILE,
-    SCORES_FILE,
-    START_SCORES_FILE,
-    preview_path,
-    read_scores,
-    read_summary,
-    write_summary,
-)
 from cafm.training.logs import LogRow
 from cafm.training.previews import Previews, load_decoder
+from cafm.training.score_report import report_scores
 from cafm.training.trainer import Trainer
-from cafm.training.verdict import report_scores
 from cafm.utils.files import replacing
 from cafm.utils.randomness import seeded
 from cafm.utils.threads import threads_for
 
 
 class Outputs:
+    """Writes a run's model files, scores and previews. All ranks call its methods together."""
+
     def __init__(self, experiment: Experiment, trainer: Trainer, folder: Path) -> None:
         self.experiment, self.trainer, self.folder = experiment, trainer, folder
         self.run, self.world, self.model = experiment.run, trainer.world, trainer.model
@@ -47,25 +40,27 @@ class Outputs:
         json.dumps(self.card)  # a component that cannot be stored must fail now, not at the first save
         self.evaluation = experiment.evaluation
         self.scores: dict[int, Scores] = {}
-        self.scoring = self.evaluation.prepare(self.model) if self.evaluation else None  # a digest of how
+        self.scoring = (
+            self.evaluation.prepare(self.model) if self.evaluation else None
+        )  # its protocol's digest
         self.world.on_first(self._best)  # a damaged record must fail now too
         if experiment.execution.preview_every:
             load_decoder(self.model.decoder, self.model.shape, self.world.device)
 
     def evaluates_at(self, step: int) -> bool:
-        every = self.evaluation and self.evaluation.every
-        return bool(every and (step % every == 0 or step == self.run.steps))
+        """Whether the model is scored after `step` steps."""
+        return self._is_due(step, self.evaluation.every if self.evaluation else None)
 
     def score_start(self) -> LogRow:
-        """Score the starting weights, to be compared with the result. Returns what there is to log.
+        """Score the starting weights, to be compared with the result, and return what there is to log.
 
-        Fresh weights are scored only for a curve, and INIT's only if its own run has not done so alike.
+        Fresh weights are scored only for a curve. INIT's scores are reused if its own run measured them alike.
         """
         start = self.experiment.start
         if not self.evaluation or not (start or self.evaluation.every):
             return {}
         scores = self.world.on_first(self._known_start_scores) or self._score()
-        self.world.on_first(partial(scores.save, self.folder / START_SCORES_FILE))
+        self.world.on_first(scores.save, self.folder / files.START_SCORES_FILE)
         return self._keep_if_best(0, scores) if self.evaluation.every else {}
 
     def evaluate(self, step: int) -> LogRow:
@@ -74,40 +69,43 @@ class Outputs:
         return self._keep_if_best(step, self.scores[step])
 
     def previews_at(self, step: int) -> bool:
-        every = self.experiment.execution.preview_every
-        return bool(every and (step % every == 0 or step == self.run.steps))
+        """Whether a preview is drawn after `step` steps."""
+        return self._is_due(step, self.experiment.execution.preview_every)
 
     def preview(self, step: int) -> Image.Image:
+        """Draw and save the preview of `step`."""
         self.trainer.activate(None)
-        judge = self.trainer.players.get(DISCRIMINATOR)
+        discriminator = self.trainer.players.get(DISCRIMINATOR)
         with seeded(self.world.device, self.run.seed, "preview"), threads_for(math.inf):
-            picture = self.previews.draw(step, judge.model if judge else None)
-        self.world.on_first(partial(self._save_preview, step, picture))
+            picture = self.previews.draw(step, discriminator.model if discriminator else None)
+        self.world.on_first(self._save_preview, step, picture)
         return picture
 
     def model_writer(self, name: str = MODEL_FILE) -> Callable[[], None]:
-        """Copy the weights now. The result writes them, and may do so in the background."""
+        """Copy the weights now, and return a function that writes them. It may be called in the background."""
         tensors = gathered(self.model.generator.network, keep=self.world.first)
-        return partial(write_model, self.folder / name, tensors | self.trainer.extras, self.card)
+        tensors |= {EXTRAS + name: tensor for name, tensor in self.trainer.extras.items()}
+        return partial(write_model, self.folder / name, tensors, self.card)
 
     def finish(self, progress: Progress, model_written: bool) -> None:
         """Complete the folder, also where an earlier job was killed after its last checkpoint."""
         step = progress.step
         if not model_written:
             self.world.on_first(self.model_writer())
-        if self.previews_at(step) and not self.world.on_first(preview_path(self.folder, step).exists):
+        if self.previews_at(step) and not self.world.on_first(files.preview_path(self.folder, step).exists):
             self.preview(step)
         summary: dict[str, Any] = {"steps": step, "seconds": round(progress.seconds, 1)}
         summary["updates"] = {name: int(player.counts[0]) for name, player in self.trainer.players.items()}
         if self.evaluation:
-            kept = self.world.on_first(partial(read_scores, self.folder / SCORES_FILE))
+            kept = self.world.on_first(files.read_scores, self.folder / files.SCORES_FILE)
             scores = kept or self.scores.get(step) or self._score()
-            self.world.on_first(partial(scores.save, self.folder / SCORES_FILE))
-            self.world.on_first(partial(report_scores, self.folder, scores, self.evaluation.best))
-            summary["scoring"] = (
-                None if kept else self.world.on_first(lambda: self._scoring_of(read_weights(self.folder)))
-            )
-        self.world.on_first(partial(write_summary, self.folder, summary))
+            self.world.on_first(scores.save, self.folder / files.SCORES_FILE)
+            self.world.on_first(report_scores, self.folder, scores, self.evaluation.best)
+            summary["scoring"] = None if kept else self.world.on_first(self._scoring_of)
+        self.world.on_first(files.write_summary, self.folder, summary)
+
+    def _is_due(self, step: int, every: int | None) -> bool:
+        return bool(every and (step % every == 0 or step == self.run.steps))
 
     def _score(self) -> Scores:
         assert self.evaluation
@@ -115,32 +113,32 @@ class Outputs:
             return self.evaluation.score(self.model)
 
     def _known_start_scores(self) -> Scores | None:
-        """The final scores of INIT's run, if that is this very model and was scored in the same way."""
+        """Return the final scores of INIT's run, if that is this very model and was scored in the same way."""
         start = self.experiment.start
         if not start or start.path.name != MODEL_FILE or start.card != json.loads(json.dumps(self.card)):
             return None
-        if (read_summary(start.path.parent) or {}).get("scoring") != self._scoring_of(start):
+        if (files.read_summary(start.path.parent) or {}).get("scoring") != self._scoring_of(start):
             return None
-        return read_scores(start.path.with_name(SCORES_FILE))
+        return files.read_scores(start.path.with_name(files.SCORES_FILE))
 
-    def _scoring_of(self, model: StoredModel) -> str:
-        """A digest of all that a model's scores depend on."""
-        return digest(self.scoring, digest_of(model), code_of_model(self.model))
+    def _scoring_of(self, model: StoredModel | None = None) -> str:
+        """Return a digest of all that the scores of a model, by default this run's, depend on."""
+        return digest(self.scoring, digest_of(model or read_weights(self.folder)), code_of_model(self.model))
 
     def _best(self) -> Scores | None:
-        record = self.folder / BEST_SCORES_FILE
+        record = self.folder / files.BEST_SCORES_FILE
         return Scores.load(record) if record.exists() else None
 
     def _keep_if_best(self, step: int, scores: Scores) -> LogRow:
         assert self.evaluation
         as_loss, best = self.evaluation.as_loss, self.world.on_first(self._best) if step else None
         if best is None or differences({"best": best, "now": scores}) or as_loss(scores) < as_loss(best):
-            self.world.on_first(self.model_writer(BEST_MODEL_FILE))
-            self.world.on_first(partial(scores.save, self.folder / BEST_SCORES_FILE))
+            self.world.on_first(self.model_writer(files.BEST_MODEL_FILE))
+            self.world.on_first(scores.save, self.folder / files.BEST_SCORES_FILE)
         return {f"evaluation/{name}": value for name, value in scores.values.items()}
 
     def _save_preview(self, step: int, picture: Image.Image) -> None:
-        path = preview_path(self.folder, step)
+        path = files.preview_path(self.folder, step)
         with replacing(path) as file:
             picture.save(file)
         if overview := self.previews.overview(sorted(path.parent.glob("step-*.png"))):

@@ -1,4 +1,4 @@
-"""A model with its optimizer, clipping and moving average."""
+"""A model with its optimizer, gradient clipping and EMA."""
 
 from collections.abc import Mapping
 
@@ -14,29 +14,32 @@ from cafm.training.settings import Optimizer
 
 
 class Player:
-    """All state exists from the start, so a checkpoint is whole even before a player's first update."""
+    """Trains one model with AdamW, and updates its `ema` if it has one.
+
+    All state exists from the start, so a checkpoint is whole even before the player's first update.
+    """
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, layout: Layout, ema: nn.Module | None, decay: float
+        self, model: nn.Module, optimizer: Optimizer, layout: Layout, ema: nn.Module | None, ema_decay: float
     ) -> None:
         self.model, self.optimizer, self.layout = model, optimizer, layout
-        self.ema, self.decay = ema, decay
+        self.ema, self.ema_decay = ema, ema_decay
         self.parameters = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
-        self.trained, self.accumulating = layout.for_training(
-            model
-        )  # DDP ignores what is frozen when it wraps
+        # Wrapped now, since DDP never synchronises parameters that are frozen when it wraps them.
+        self.trained, self.accumulating = layout.for_training(model)
 
         # With β₁ = 0 the first moment is the gradient itself, which saves a quarter of the training state.
-        kinds = ["second_moment"] + ["first_moment"] * (optimizer.betas[0] > 0)
+        kinds = ["second_moment", "first_moment"] if optimizer.betas[0] > 0 else ["second_moment"]
         self.moments = {k: {name: torch.zeros_like(p) for name, p in self.parameters.items()} for k in kinds}
-        self.counts = torch.zeros(len(self.parameters), device=layout.world.device)
-        self.failures = torch.zeros(1, device=layout.world.device)  # the latest updates, if all were skipped
+        self.counts = torch.zeros(len(self.parameters), device=layout.world.device)  # Adam's step for each
+        self.skipped = torch.zeros(1, device=layout.world.device)  # how many updates in a row were skipped
 
         self._counts = list(self.counts)
         ema_parameters = {plain_name(name): p for name, p in ema.named_parameters()} if ema else {}
         self.ema_parameters = {name: p for name, p in ema_parameters.items() if name in self.parameters}
 
     def set_trainable(self, trainable: bool) -> None:
+        """Freeze or unfreeze the parameters that this player trains."""
         for parameter in self.parameters.values():
             parameter.requires_grad_(trainable)
 
@@ -73,25 +76,24 @@ class Player:
         )
         for parameter in self.parameters.values():
             parameter.grad = None
-        self.failures.add_(1).mul_(skip)
+        self.skipped.add_(1).mul_(skip)
         if self.ema:
-            torch._foreach_lerp_(_shards(self.ema_parameters), weights, 1 - self.decay)
+            torch._foreach_lerp_(_shards(self.ema_parameters), weights, 1 - self.ema_decay)
             for ours, theirs in zip(self.ema.buffers(), self.model.buffers(), strict=True):
                 ours.copy_(theirs)
         return {"gradient_norm": norm, "skipped": skip}
 
     def state(self) -> dict[str, Tensor]:
-        """Live tensors, under names that no layout changes."""
-        groups = {
-            "weights": tensors_of(self.model),
-            "average": tensors_of(self.ema) if self.ema else {},
-        }
-        named = {
-            f"{group}/{name}": t for group, ts in (groups | self.moments).items() for name, t in ts.items()
-        }
-        return {**named, "updates": self.counts, "failures": self.failures}
+        """Return the live tensors of a checkpoint, under names that no layout changes."""
+        groups = {"weights": tensors_of(self.model), "average": tensors_of(self.ema) if self.ema else {}}
+        return flattened(groups | self.moments) | {"updates": self.counts, "failures": self.skipped}
+
+
+def flattened(groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Join groups of tensors under the names "group/name"."""
+    return {f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()}
 
 
 def _shards(tensors: Mapping[str, Tensor]) -> list[Tensor]:
-    """Never kept: FSDP moves an uneven shard into padded memory at its first forward pass."""
+    """Return this rank's parts. Do not cache them: FSDP moves an uneven shard at its first forward pass."""
     return [local(tensor) for tensor in tensors.values()]

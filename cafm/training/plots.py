@@ -21,11 +21,11 @@ RESOLUTION = 64
 
 
 def scatter(real: Tensor, generated: Tensor, step: int) -> Image.Image:
-    """The first two coordinates."""
+    """Plot the first two coordinates of real and generated samples."""
     figure = Figure(figsize=(3.6, 3.6), layout="constrained")
-    reach = 1.25 * float(real.flatten(1)[:, :2].abs().max())
+    limit = 1.25 * float(real.flatten(1)[:, :2].abs().max())
     axes = figure.add_subplot(
-        title=f"step {step:,}", xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal"
+        title=f"step {step:,}", xlim=(-limit, limit), ylim=(-limit, limit), aspect="equal"
     )
     for points, color, label in ((real, "silver", "data"), (generated, "tab:blue", "generated")):
         axes.scatter(points.flatten(1)[:, 0], points.flatten(1)[:, 1], s=2, color=color, label=label)
@@ -37,17 +37,16 @@ def scatter(real: Tensor, generated: Tensor, step: int) -> Image.Image:
 def flow_in_one_dimension(
     model: Model, discriminator: nn.Module | None, real: Tensor, conditions: Sequence[Condition], step: int
 ) -> Image.Image:
-    """As in the paper's Figure 2: the true flow, G's trajectories, D's potential, and the samples."""
-    reach = max(3.0, 1.2 * float(real.abs().max()))
+    """Plot the true flow, G's trajectories, D's potential and the samples, as in the paper's Figure 2."""
+    limit = max(3.0, 1.2 * float(real.abs().max()))
     figure = Figure(figsize=(3.6, 10 if discriminator else 7.6), layout="constrained")
     figure.suptitle(f"step {step:,}")
     *maps, histogram = figure.subplots(4 if discriminator else 3)
-    for axes, title in zip(
-        maps, ("flow: density of $x_t$", "G's trajectories", "D's potential"), strict=False
-    ):
-        axes.set(title=title, xlim=(1, 0), ylim=(-reach, reach), xlabel="t (noise → data)")
-    edges, times = torch.linspace(-reach, reach, RESOLUTION + 1), torch.linspace(0, 1, RESOLUTION)
-    area: dict[str, Any] = {"extent": (0, 1, -reach, reach), "origin": "lower", "aspect": "auto"}
+    titles = ("flow: density of $x_t$", "G's trajectories", "D's potential")
+    for axes, title in zip(maps, titles, strict=False):
+        axes.set(title=title, xlim=(1, 0), ylim=(-limit, limit), xlabel="t (noise → data)")
+    edges, times = torch.linspace(-limit, limit, RESOLUTION + 1), torch.linspace(0, 1, RESOLUTION)
+    area: dict[str, Any] = {"extent": (0, 1, -limit, limit), "origin": "lower", "aspect": "auto"}
 
     data = real.repeat(10, 1)
     noise = torch.randn_like(data)
@@ -57,16 +56,15 @@ def flow_in_one_dimension(
         axes.imshow(density.numpy(), cmap="Greys", alpha=alpha, **area)
 
     paths = _trajectories(model, conditions[:PATHS])
-    maps[1].plot(
-        list(paths), torch.stack(list(paths.values())).cpu().numpy(), color="tab:blue", linewidth=0.5
-    )
+    positions = torch.stack(list(paths.values())).cpu().numpy()
+    maps[1].plot(list(paths), positions, color="tab:blue", linewidth=0.5)
     if discriminator:
         potential = _potential(model, discriminator, (edges[1:] + edges[:-1]) / 2, times)
         bound = float(potential.abs().max())
         figure.colorbar(maps[2].imshow(potential.numpy(), cmap="coolwarm", vmin=-bound, vmax=bound, **area))
 
     histogram.hist(real[:, 0].numpy(), edges.numpy(), density=True, color="silver", label="data")
-    generated = model.sample(conditions)[:, 0].nan_to_num().clamp(-reach, reach).cpu()
+    generated = model.sample(conditions)[:, 0].nan_to_num().clamp(-limit, limit).cpu()
     histogram.hist(generated.numpy(), edges.numpy(), density=True, histtype="step", label="generated")
     histogram.set(title="samples", yticks=[])
     histogram.legend(fontsize="small")
@@ -74,7 +72,7 @@ def flow_in_one_dimension(
 
 
 def _trajectories(model: Model, conditions: Sequence[Condition]) -> dict[float, Tensor]:
-    """Where the model's own sampler takes evenly spread noise, by time."""
+    """Return, for each time, where the model's own sampler has taken evenly spread noise."""
     visited: dict[float, Tensor] = {}
 
     class Recording(GuidedField):
@@ -91,10 +89,9 @@ def _trajectories(model: Model, conditions: Sequence[Condition]) -> dict[float, 
 
 
 def _potential(model: Model, discriminator: nn.Module, positions: Tensor, times: Tensor) -> Tensor:
+    """Return D's value on the grid of `positions` × `times`."""
     like = next(model.generator.parameters())
-    x, t = (
-        axis.flatten().to(like.device, like.dtype) for axis in torch.meshgrid(positions, times, indexing="ij")
-    )
+    x, t = torch.cartesian_prod(positions, times).to(like.device, like.dtype).T.contiguous()
     inputs = x[:, None], t, model.condition([None] * len(x))
     if spec_of(discriminator).kind == "formulation":
         values = discriminator(*inputs, torch.zeros_like(x)[None, :, None]).potential

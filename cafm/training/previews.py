@@ -23,10 +23,13 @@ SEARCHED = 2000  # real samples among which examples of each class are sought
 
 
 class Previews:
+    """Draws a grid of images, or for vectors a plot. `count` is the number of samples, or None for the default."""
+
     def __init__(self, data: Data, model: Model, count: int | None) -> None:
         self.data, self.model, self.count = data, model, count
 
     def draw(self, step: int, discriminator: nn.Module | None) -> Image.Image:
+        """Draw the model as it is now. One-dimensional data also shows the discriminator's value."""
         count = self.count or preview_count(self.data, self.model.device)
         conditions = self.model.conditioner.examples(count)
         if is_image(self.data.info.shape):
@@ -38,7 +41,7 @@ class Previews:
         return plots.scatter(self._real, self.model.sample(conditions).cpu(), step)
 
     def overview(self, paths: Sequence[Path]) -> Image.Image | None:
-        """For vectors, up to six previews side by side, from early in training to now."""
+        """Put up to six previews of vectors side by side, from early in training to now. Images get none."""
         if is_image(self.data.info.shape):
             return None
         chosen = sorted({round(i * (len(paths) - 1) / 5) for i in range(6)})
@@ -66,13 +69,16 @@ def load_decoder(decoder: Codec, shape: tuple[int, ...], device: torch.device) -
 
 
 def preview_count(data: Data, device: torch.device) -> int:
+    """Return how many samples a preview shows by default: fewer of large ones."""
     if not is_image(data.info.shape):
         return POINTS
-    return 100 if math.prod(data.info.shape) <= 3 * 32 * 32 else 16 if device.type == "cuda" else 4
+    if math.prod(data.info.shape) <= 3 * 32 * 32:
+        return 100
+    return 16 if device.type == "cuda" else 4
 
 
 def real_picture(data: Data, count: int) -> Image.Image:
-    """Real images arranged like a preview, class for class where there are few classes."""
+    """Arrange real images like a preview, class for class where there are few classes."""
     few_classes = data.info.classes and 0 < data.conditioner.classes <= count
     fields = _first_samples(data, SEARCHED if few_classes and count >= 100 else count)
     unused = list(range(len(fields)))

@@ -1,4 +1,4 @@
-"""One run in its folder: begun, resumed, extended, or found complete."""
+"""Trains one run in its folder: starts it, resumes it, extends it, or finds it complete."""
 
 import logging
 from collections.abc import Collection, Iterator
@@ -11,11 +11,12 @@ from cafm.config.config import Config
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.training import folder as files
-from cafm.training.checkpoints import Checkpoints, Progress, saved_checkpoints
-from cafm.training.compatibility import keep_inferred
+from cafm.training.checkpoint_files import Progress
+from cafm.training.checkpoints import Checkpoints
 from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.history import History
+from cafm.training.inheritance import keep_inferred
 from cafm.training.inputs import DATA, identify
 from cafm.training.loop import run_loop
 from cafm.training.outputs import Outputs
@@ -35,8 +36,8 @@ def train_run(
     that may have changed since the run began.
     """
     config.require_complete()
-    saved, resuming = world.on_first(lambda: (files.saved_config(folder), bool(saved_checkpoints(folder))))
-    if saved:
+    resuming = world.on_first(files.saved_checkpoints, folder)
+    if saved := world.on_first(files.saved_config, folder):
         config = config.copy()
         keep_inferred(config, saved)
     experiment = assemble(config, saved if resuming else None, strict)
@@ -45,11 +46,11 @@ def train_run(
     inputs = identify(experiment, effective, world)
 
     with exclusive(folder, world):
-        history = world.on_first(lambda: History.read(folder, effective, inputs, accept))
-        if world.on_first(lambda: history.is_complete(steps, scored=bool(experiment.evaluation))):
+        history = world.on_first(History, folder, effective, inputs, accept)
+        if world.on_first(history.is_complete, steps, bool(experiment.evaluation)):
             logger.info(f"{folder} is complete." + (" A larger STEPS extends it." if strict else ""))
             return
-        world.on_first(lambda: history.make_resumable(steps, accept))
+        world.on_first(history.make_resumable, steps, accept)
         logger.info(f"{folder}: {description}")
         with (
             _explaining_memory(experiment, world),
@@ -64,12 +65,13 @@ def train_run(
             if DATA in history.changed:
                 progress.data = []  # a position in other shards
             outputs = Outputs(experiment, trainer, folder)  # may still refuse, so it comes before any change
-            world.on_first(lambda: history.begin(progress.step, steps))
+            world.on_first(history.begin, progress.step, steps)
             run_loop(experiment, trainer, checkpoints, progress, outputs)
 
 
 @contextmanager
 def _explaining_memory(experiment: Experiment, world: World) -> Iterator[None]:
+    """Turn running out of memory into advice."""
     try:
         yield
     except RuntimeError as error:

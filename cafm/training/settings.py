@@ -14,11 +14,8 @@ from cafm.derivatives.attention import Method
 from cafm.evaluation import Evaluation
 from cafm.models.sampling import Sampling
 from cafm.parallel.layout import Parallel
-from cafm.training.data import Data
 from cafm.utils.errors import require
 from cafm.utils.precision import Precision, storage_type
-
-__all__ = ["Data", "Execution", "Optimizer", "Run"]
 
 
 @settings
@@ -29,7 +26,7 @@ class Run:
     network: G, and also D unless `discriminator` is set. The scope `discriminator/` reaches D alone.
     init: G's starting weights, as a run's folder or a checkpoint.
     discriminator_init: D's starting weights. Without them D starts from `init`.
-    ema: the decay, per update of G, of the average that becomes the model.
+    ema: the decay, per update of G, of the moving average of its weights, which becomes the model.
     """
 
     network: Callable[..., nn.Module]
@@ -47,14 +44,14 @@ class Run:
     precision: Precision = "float32"
     evaluation: Evaluation | None = None
 
-    adjustable = ("steps",)  # upwards only, which the run's folder checks
+    adjustable = ("steps",)  # within the limits that `length.py` sets
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, "Run.steps (STEPS) must be at least 1.")
         require(0 <= self.ema < 1, "Run.ema must be at least 0 and below 1.")
 
     def draw_times(self, count: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
-        """Times in the run's precision, and their targets if the time sampler draws pairs."""
+        """Draw `count` times in the run's precision, with their targets if the time sampler draws pairs."""
         drawn, dtype = self.times(count, device), storage_type(self.precision)
         if isinstance(drawn, tuple):
             return drawn[0].to(dtype), drawn[1].to(dtype)
@@ -79,7 +76,9 @@ class Optimizer:
         require(callable(self.rate) or self.rate >= 0, "Optimizer.rate cannot be negative.")
         require(all(0 <= beta < 1 for beta in self.betas), "Optimizer.betas must be at least 0 and below 1.")
         require(self.clip is None or self.clip > 0, "Optimizer.clip must be positive, or None.")
-        require(self.weight_decay >= 0 < self.epsilon, "Optimizer needs weight_decay ≥ 0 and epsilon > 0.")
+        require(
+            self.weight_decay >= 0 and self.epsilon > 0, "Optimizer needs weight_decay ≥ 0 and epsilon > 0."
+        )
 
 
 @settings
@@ -112,9 +111,8 @@ class Execution:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            require(
-                type(value) is not int or value >= 1, f"Execution.{name} must be at least 1, not {value}."
-            )
+            if type(value) is int:
+                require(value >= 1, f"Execution.{name} must be at least 1, not {value}.")
 
 
 Execution.adjustable = tuple(field.name for field in fields(Execution))  # type: ignore[attr-defined]

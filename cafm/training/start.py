@@ -16,27 +16,26 @@ from cafm.core.stored import StoredModel
 from cafm.evaluation.cache import digest
 from cafm.models.files import MODEL_FILE, digest_of, read_weights
 from cafm.parallel.sharded import assign
-from cafm.training.checkpoints import MANIFEST, file_checksums, read_tensors, saved_checkpoints
+from cafm.training.checkpoint_files import MANIFEST, file_checksums, find_damage, read_tensors
 from cafm.training.experiment import Experiment
+from cafm.training.folder import saved_checkpoints
 from cafm.utils.errors import abridged, require
 
 logger = logging.getLogger(__name__)
 
 
 def fill_networks(experiment: Experiment) -> None:
+    """Give every tensor of the run's networks its starting value."""
     for index, (network, values) in enumerate(starting_values(experiment)):
         for name, tensor in tensors_of(network).items():
-            value = (
-                values[name]
-                if name in values
-                else fresh_value(network, name, tensor, experiment.run.seed, index)
-            )
-            if value is not None:
-                assign(tensor, value)
+            if name in values:
+                assign(tensor, values[name])
+            elif (fresh := fresh_value(network, name, tensor, experiment.run.seed, index)) is not None:
+                assign(tensor, fresh)
 
 
 def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, Tensor]]]:
-    """Each network with the tensors that it takes from files, checked and reported."""
+    """Return each network with the tensors that it takes from files. Check them, and log where they are from."""
     run, start = experiment.run, experiment.start
     given: dict[str, Tensor] = {}
     found = []
@@ -70,7 +69,7 @@ def discriminator_digest(location: str) -> str:
 
 
 def _checkpoint_in(location: str) -> Path | None:
-    """A run's last checkpoint, or the one that is named. Only these hold a run's D."""
+    """Return a run's last checkpoint, or the one that is named, or None for a file of weights."""
     path = Path(location).expanduser()
     if (path / MANIFEST).is_file():
         return path.resolve()
@@ -83,7 +82,7 @@ def _checkpoint_in(location: str) -> Path | None:
 
 
 def _read_discriminator(location: str, network: nn.Module, model: nn.Module) -> StoredModel:
-    """The weights for `network`, which is all of the player's `model` or a part of it."""
+    """Read the weights for `network`, which is all of the discriminator's `model` or a part of it."""
     if not (checkpoint := _checkpoint_in(location)):
         stored = read_weights(location)
         require(
@@ -91,18 +90,19 @@ def _read_discriminator(location: str, network: nn.Module, model: nn.Module) -> 
             f"{stored.path} holds a generator. For a run's discriminator, give the run's folder.",
         )
         return stored
-    tensors = read_tensors(checkpoint, f"{DISCRIMINATOR}/weights/")
+    damage = find_damage(checkpoint)
+    require(not damage, f"The checkpoint {checkpoint} is damaged: {damage}. Name an earlier one.")
+    tensors = read_tensors(checkpoint, f"{DISCRIMINATOR}/weights/", state={}, group=None)
     require(tensors, f"{location} is a run without a discriminator. Leave Run.discriminator_init out.")
     own = next(name for name, part in model.named_modules() if part is network)
-    for prefix in (
-        f"{own}.",
-        "network.",
-    ):  # a formulation calls its network so; AFM's D is the network itself
-        if found := {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}:
-            tensors = found if tensors.keys() != tensors_of(network).keys() else tensors
-            break
+    if tensors.keys() != tensors_of(network).keys():  # a formulation had wrapped it, which AFM does not
+        tensors = _below(f"{own}.", tensors) or _below("network.", tensors) or tensors
     generator = checkpoint.parents[1] / MODEL_FILE  # its card names the classes
     return StoredModel(checkpoint, tensors, read_weights(generator).card if generator.exists() else None)
+
+
+def _below(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def _for_generator(start: StoredModel, network: nn.Module, experiment: Experiment) -> dict[str, Tensor]:
@@ -116,7 +116,7 @@ def _for_generator(start: StoredModel, network: nn.Module, experiment: Experimen
 
 
 def _for_discriminator(generator: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
-    """G's tensors of the same name and shape, except its readout."""
+    """Select G's tensors that have the same name and shape in D, except for its output layer."""
     values, readout = {}, _readout(network)
     for name, tensor in tensors_of(network).items():
         if name not in generator or name.startswith(readout):
@@ -130,13 +130,13 @@ def _for_discriminator(generator: dict[str, Tensor], network: nn.Module) -> dict
 
 
 def _readout(network: nn.Module) -> tuple[str, ...]:
-    """A plain module may well have a layer called `readout`, which declares nothing."""
+    """Return the prefixes of the output layer. A plain module may instead have a layer that is called `readout`."""
     prefixes = NetworkOptions(network).readout
     return tuple(prefixes) if isinstance(prefixes, list | tuple) else ()
 
 
 def _with_classes_adapted(stored: StoredModel, network: Any, experiment: Experiment) -> dict[str, Tensor]:
-    """Classes keep their rows by name, and new ones start from the row of "no class", which stays last."""
+    """Fit the label table to the run's classes. Known ones keep their rows, and new ones copy "no class"."""
     table = NetworkOptions(network).label_table
     if table is None or table not in stored.tensors:
         return stored.tensors

@@ -1,4 +1,4 @@
-"""The players of a run, and one step."""
+"""Sets up the players of a run, and takes one training step."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -14,13 +14,12 @@ from cafm.core.contracts.training import GENERATOR, Batch
 from cafm.core.state_dicts import allocate, cast, tensors_of
 from cafm.derivatives import attention
 from cafm.models.files import EXTRAS
-from cafm.models.model import Model
 from cafm.parallel.layout import Layout
 from cafm.parallel.sharded import local
 from cafm.parallel.world import World
 from cafm.training.costs import worth_compiling
 from cafm.training.experiment import Experiment
-from cafm.training.player import Player
+from cafm.training.player import Player, flattened
 from cafm.training.start import fill_networks
 from cafm.utils.precision import autocast, storage_type, tensor_cores
 from cafm.utils.randomness import reseed
@@ -29,8 +28,10 @@ Numbers = dict[str, Tensor]  # scalars, left on the device until they are logged
 
 
 class Trainer:
+    """Holds the players, and the EMA generator as `model`."""
+
     def __init__(self, experiment: Experiment, world: World, resuming: bool = False) -> None:
-        """With `resuming`, the tensors of `state()` are left for a checkpoint to fill."""
+        """Give the models memory and weights. With `resuming`, `state()` is left for a checkpoint to fill."""
         self.run, self.data, self.world = experiment.run, experiment.data, world
         self.execution = experiment.execution
         self.dtype = storage_type(self.run.precision)
@@ -52,29 +53,25 @@ class Trainer:
         if not resuming:
             fill_networks(experiment)
 
+        emas = {GENERATOR: ema}
         self.players = {
-            name: Player(
-                model,
-                experiment.optimizers[name],
-                self.layout,
-                ema if name == GENERATOR else None,
-                self.run.ema,
-            )
+            name: Player(model, experiment.optimizers[name], self.layout, emas.get(name), self.run.ema)
             for name, model in models.items()
         }
         if not resuming:  # only now, since DDP has just made the ranks' weights equal
             weights = tensors_of(models[GENERATOR])
             for name, tensor in tensors_of(ema).items():
                 local(tensor).copy_(local(weights[name]))
-        self.model = Model(ema, self.data.shape, self.data.codec, self.data.conditioner, self.run.sampling)
-        start = experiment.start
-        self.extras = (
-            {EXTRAS + name: t.clone() for name, t in start.extras.items()} if start and not resuming else {}
-        )
+        self.model = experiment.as_model(ema)
+        extras = experiment.start.extras if experiment.start and not resuming else {}
+        self.extras = {name: tensor.clone() for name, tensor in extras.items()}  # INIT's file may be replaced
         self._active: str | None = None
 
     def micro_batches(self, step: int, fields: TensorDict) -> Iterator[Batch]:
-        """Each draws from its own place in the global batch, so accumulating equals using more ranks."""
+        """Split this rank's batch, and draw each part's times and noise.
+
+        The seed depends on the part's place in the global batch, so accumulating equals using more ranks.
+        """
         device = self.world.device
         parts = fields.split(self.micro_batch) if self.accumulation > 1 else [fields]
         for index, part in enumerate(parts, start=self.world.rank * self.accumulation):
@@ -87,7 +84,7 @@ class Trainer:
             yield Batch(x.to(self.dtype), noise.to(self.dtype), t, condition, target, self.noise_scale)
 
     def step(self, step: int, batches: Iterable[Batch]) -> tuple[str, list[Numbers]]:
-        """Update the player whose turn it is. Returns its name and what there is to log."""
+        """Update the player whose turn it is, and return its name and the numbers to log."""
         name = self.run.schedule(step)
         player = self.players[name]
         models = self.activate(name)
@@ -112,7 +109,7 @@ class Trainer:
         return name, [*records, player.update(step, len(records))]
 
     def activate(self, name: str | None) -> dict[str, nn.Module]:
-        """Freeze all players but one, and give the modules to call."""
+        """Freeze all players but `name`, and return the modules that an objective should call."""
         if name != self._active:
             self._active = name
             for other, player in self.players.items():
@@ -120,9 +117,8 @@ class Trainer:
         return {other: p.trained if other == name else p.model for other, p in self.players.items()}
 
     def state(self) -> dict[str, Tensor]:
+        """Return the live tensors that a checkpoint holds."""
         groups = {name: player.state() for name, player in self.players.items()}
         if isinstance(self.run.objective, nn.Module):
             groups["objective"] = tensors_of(self.run.objective)
-        return self.extras | {
-            f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()
-        }
+        return flattened({EXTRAS.rstrip("/"): self.extras, **groups})

@@ -1,4 +1,4 @@
-"""How many updates each player gets, found in a time that does not grow with the length of the run."""
+"""Counts each player's updates, in a time that does not grow with the length of the run."""
 
 from collections import Counter
 from typing import Any
@@ -9,9 +9,9 @@ WINDOWS, WINDOW = 200, 1000  # the stretches of steps that are looked at, in a r
 
 
 def count_updates(schedule: Any, steps: int) -> Counter[str]:
-    """Ask the schedule, or else count. The result is an estimate unless `is_exact`."""
+    """Return the number of steps that each player gets. It is an estimate unless `is_exact`."""
     if updates := ScheduleOptions(schedule).updates:
-        return +Counter(updates(steps))
+        return Counter({player: count for player, count in updates(steps).items() if count > 0})
     if is_exact(schedule, steps):
         return Counter(map(schedule, range(steps)))
     starts = ((steps - WINDOW) * window // (WINDOWS - 1) for window in range(WINDOWS))
@@ -20,4 +20,5 @@ def count_updates(schedule: Any, steps: int) -> Counter[str]:
 
 
 def is_exact(schedule: Any, steps: int) -> bool:
+    """Whether the schedule counts its updates itself, or the run is short enough to count them all."""
     return bool(ScheduleOptions(schedule).updates) or steps <= WINDOWS * WINDOW

@@ -89,10 +89,10 @@ def _arrange_fault(rank, place, step, fault):
             os.kill(os.getpid(), getattr(signal, fault))
         return original_step(self, number, batches)
 
-    def faulty_commit(self, partial, manifest):
-        if manifest["progress"]["step"] == int(step):
+    def faulty_commit(self, progress):
+        if progress["step"] == int(step):
             os.kill(os.getpid(), getattr(signal, fault))
-        original_commit(self, partial, manifest)
+        original_commit(self, progress)
 
     if place == "step":
         Trainer.step = faulty_step

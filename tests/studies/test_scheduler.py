@@ -11,7 +11,7 @@ from cafm.config.config import Config
 from cafm.parallel.world import World
 from cafm.studies.plan import Plan
 from cafm.studies.scheduler import process_count
-from cafm.training.checkpoints import saved_checkpoints
+from cafm.training.folder import saved_checkpoints
 from cafm.training.trainer import Trainer
 from cafm.utils.errors import Interrupted
 from tests.helpers import CPU, assert_identical, final_state

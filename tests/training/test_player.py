@@ -19,7 +19,7 @@ def test_updates_equal_torchs_adamw_with_clipping_accumulation_and_an_average(be
     theirs, average, expected_average = (copy.deepcopy(ours) for _ in range(3))
     rate = make("Ramp", start=0.1, end=0.01, length=5)
     settings = make("Optimizer", rate=rate, betas=betas, weight_decay=0.1, clip=2)
-    player = Player(ours, settings, Layout(World(CPU)), average, decay=0.9)
+    player = Player(ours, settings, Layout(World(CPU)), average, ema_decay=0.9)
     reference = torch.optim.AdamW(theirs.parameters(), betas=(float(betas[0]), betas[1]), weight_decay=0.1)
     for step in range(6):
         x = torch.randn(4, 37) * (step % 3)

@@ -2,11 +2,11 @@ from itertools import accumulate
 
 import pytest
 
-from cafm.training.progress_bar import Pace
+from cafm.training.progress_bar import StepTimer
 
 
 def paces(durations):
-    pace = Pace(0)
+    pace = StepTimer(0)
     return [pace.advance(now) for now in accumulate(durations)]
 
 

@@ -17,7 +17,7 @@ import cafm
 from cafm import UsageError
 from cafm.cli import main
 from cafm.config.config import Config
-from cafm.config.usage import differences
+from cafm.config.differences import differences
 from cafm.training import checkpoints
 from cafm.training.logs import read_metrics
 from cafm.training.trainer import Trainer

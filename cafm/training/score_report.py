@@ -1,4 +1,4 @@
-"""Says how a run went: its scores beside those of its starting weights."""
+"""Reports a run's final scores beside those of its starting weights."""
 
 import logging
 from pathlib import Path
@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def report_scores(folder: Path, end: Scores, ranking: str | None) -> None:
-    """Log the table, and warn if the score `ranking`, by default the first, has got worse."""
+    """Log the table of scores, and warn if the one named `ranking`, by default the first, has got worse."""
     name = ranking or next(iter(end.values))
 
     def comparable(file: str) -> Scores | None:
@@ -23,11 +23,9 @@ def report_scores(folder: Path, end: Scores, ranking: str | None) -> None:
     rows = {"start": start, "end": end, "best": best}
     logger.info(f"{table({row: scores for row, scores in rows.items() if scores})}\n({end.summary()})")
     if start and end.as_loss(name) > start.as_loss(name):
-        remedy = (
-            f"{folder / BEST_MODEL_FILE} is the best model that was scored."
-            if best
-            else "Keep the starting weights, or try a lower generator/Optimizer.rate."
-        )
+        remedy = "Keep the starting weights, or try a lower generator/Optimizer.rate."
+        if best:
+            remedy = f"{folder / BEST_MODEL_FILE} is the best model that was scored."
         logger.warning(
             f"Warning: {folder} ended worse than it began: {name} went from {as_text(start[name])} to "
             f"{as_text(end[name])}. {remedy}"
