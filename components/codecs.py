@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import cafm
+from cafm.core.generator import per_sample
 from cafm.core.registry import rebuild, spec_of
 from cafm.models.integrity import checksum
 from cafm.utils.errors import UsageError, import_extra, require
@@ -42,7 +43,7 @@ class Pixels:
 
     def encode(self, compressed: Tensor) -> Tensor:
         x = _to_floats(compressed)
-        return _either(x, x.flip(-1)) if self.flip else x
+        return _random_choice(x, x.flip(-1)) if self.flip else x
 
     def decode(self, x: Tensor) -> Tensor:
         return x
@@ -74,9 +75,8 @@ class VAE:
         self.model, self.subfolder, self.flip = model, subfolder, flip
         self.weights_name = model
         self._decoders: dict[str, VAE] = {}
-        self._given = {
-            name: value for name, value in (("scale", scale), ("shift", shift)) if value is not None
-        }
+        given = {"scale": scale, "shift": shift}
+        self._given = {name: value for name, value in given.items() if value is not None}
 
     def __eq__(self, other: object) -> bool:
         names = ("model", "subfolder", "flip", "_given")
@@ -84,11 +84,13 @@ class VAE:
 
     @property
     def scale(self) -> float | Sequence[float]:
-        return self._given["scale"] if "scale" in self._given else self._own["scale"]
+        """The factor of the latents: the one that was given, or else the VAE's own."""
+        return self._given["scale"] if "scale" in self._given else self._configured["scale"]
 
     @property
     def shift(self) -> float | Sequence[float]:
-        return self._given["shift"] if "shift" in self._given else self._own["shift"]
+        """The offset of the latents: the one that was given, or else the VAE's own."""
+        return self._given["shift"] if "shift" in self._given else self._configured["shift"]
 
     def adopt(self, signature: Mapping[str, Any]) -> None:
         """Take the scale and shift that shards of this VAE were packed with, unless they are set."""
@@ -99,10 +101,10 @@ class VAE:
         """Return a VAE that decodes with `model`, at its own scale and shift unless this one's were changed."""
         if model not in self._decoders:
             try:
-                own = self._own
+                configured = self._configured
             except UsageError:  # this VAE's folder may be gone, and the decoder be its copy
-                own = {}
-            changed = {name: value for name, value in self._given.items() if value != own.get(name)}
+                configured = {}
+            changed = {name: value for name, value in self._given.items() if value != configured.get(name)}
             spec = spec_of(self).to_json()
             spec["arguments"] |= {"model": model, "subfolder": None, "scale": None, "shift": None, **changed}
             files = stamp(sorted(Path(model).expanduser().glob("*.*")))
@@ -121,37 +123,38 @@ class VAE:
         return channels, sample_shape[1] // stride, sample_shape[2] // stride
 
     def compress(self, x: Tensor) -> Tensor:
-        """(B, 1 + flip, 2, C, h, w): for the image and its mirror image, the unscaled mean and deviation."""
+        """Return (B, views, 2, C, h, w): the posterior's unscaled mean and std, for the image and any mirror image."""
         x = _to_floats(x)
         return torch.stack([self._posterior(view) for view in ([x, x.flip(-1)] if self.flip else [x])], dim=1)
 
     def encode(self, compressed: Tensor) -> Tensor:
+        if not self.flip:
+            return self._sample_latents(compressed[:, 0])
         require(
-            compressed.shape[1] > self.flip,
-            "These latents were packed without mirror images. Set VAE.flip=False.",
+            compressed.shape[1] > 1, "These latents were packed without mirror images. Set VAE.flip=False."
         )
-        return self._draw(_either(*compressed.unbind(1)) if self.flip else compressed[:, 0])
+        return self._sample_latents(_random_choice(*compressed.unbind(1)))
 
     def compress_and_encode(self, x: Tensor) -> Tensor:
-        """Equal to `encode(compress(x))`, random numbers included, with one pass through the encoder."""
-        return self._draw(self._posterior(Pixels(self.flip).encode(x)))
+        """Compute `encode(compress(x))`, with the same random numbers, in one pass through the encoder."""
+        return self._sample_latents(self._posterior(Pixels(self.flip).encode(x)))
 
     def decode(self, x: Tensor) -> Tensor:
         pixels = x[0, 0].numel() * self._geometry[1] ** 2
         latents = x / self._by_channel(self.scale, x) + self._by_channel(self.shift, x)
-        return self._apply(lambda z: self._network.decode(z).sample, latents, pixels)
+        return self._in_chunks(lambda z: self._network.decode(z).sample, latents, pixels)
 
     def signature(self) -> dict[str, Any]:
         return {"model": self._identity, "scale": self.scale, "shift": self.shift}
 
     @cached_property
     def digest(self) -> str:
-        """Of the weights as loaded, so that it is the same for a name on the Hub and for a copy."""
+        """A digest of the weights as loaded, which is the same for a name on the Hub and for a copy."""
         return checksum(self._network.state_dict())
 
     @cached_property
     def _identity(self) -> str:
-        """A folder is known by its weights, so that it may move but not change."""
+        """The name on the Hub, or for a folder a digest of its weights, so that it may move but not change."""
         folder = self._folder / (self.subfolder or "")
         if not folder.is_dir():
             return "/".join(filter(None, [self.model, self.subfolder]))
@@ -162,20 +165,17 @@ class VAE:
         return f"sha256:{digest.hexdigest()[:16]}"
 
     @cached_property
-    def _own(self) -> dict[str, Any]:
-        """The scale and shift of `config.json`, where diffusers has (sample − mean) / deviation × factor."""
+    def _configured(self) -> dict[str, Any]:
+        """The scale and shift of `config.json`, where diffusers has (sample − mean) / std × factor."""
         config = {} if self.model in SD_VAES else self._config
         factor, shift = config.get("scaling_factor") or SD_SCALE, config.get("shift_factor") or 0.0
-        mean, deviation = config.get("latents_mean"), config.get("latents_std")
+        mean, std = config.get("latents_mean"), config.get("latents_std")
         require(
             not (mean and shift),
             f"The VAE {self.model} has both shift_factor and latents_mean, and pipelines use only one. "
             "Set VAE.scale and VAE.shift.",
         )
-        return {
-            "scale": [factor / each for each in deviation] if deviation else factor,
-            "shift": mean or shift,
-        }
+        return {"scale": [factor / each for each in std] if std else factor, "shift": mean or shift}
 
     def _by_channel(self, values: float | Sequence[float], latents: Tensor) -> Tensor | float:
         if not isinstance(values, Sequence):
@@ -191,14 +191,16 @@ class VAE:
             posterior = self._network.encode(images).latent_dist
             return torch.stack([posterior.mean, posterior.std], dim=1)
 
-        return self._apply(moments, x.expand(-1, self._network.config.in_channels, -1, -1), x[0, 0].numel())
+        return self._in_chunks(
+            moments, x.expand(-1, self._network.config.in_channels, -1, -1), x[0, 0].numel()
+        )
 
-    def _draw(self, posterior: Tensor) -> Tensor:
-        mean, deviation = posterior.float().unbind(1)
-        sample = mean + deviation * torch.randn(mean.shape, device=mean.device)
+    def _sample_latents(self, posterior: Tensor) -> Tensor:
+        mean, std = posterior.float().unbind(1)
+        sample = mean + std * torch.randn(mean.shape, device=mean.device)
         return (sample - self._by_channel(self.shift, sample)) * self._by_channel(self.scale, sample)
 
-    def _apply(self, function: Callable[[Tensor], Tensor], x: Tensor, pixels_each: int) -> Tensor:
+    def _in_chunks(self, function: Callable[[Tensor], Tensor], x: Tensor, pixels_each: int) -> Tensor:
         if self._network.device != x.device:
             self._network.to(x.device)
         at_once = max(1, PIXELS_AT_ONCE["cpu" if x.is_cpu else "cuda"] // pixels_each)
@@ -259,7 +261,7 @@ def _to_floats(x: Tensor) -> Tensor:
     return x.float() / 127.5 - 1 if x.dtype == torch.uint8 else x.float()
 
 
-def _either(first: Tensor, second: Tensor) -> Tensor:
-    """For each sample, one of the two at random."""
+def _random_choice(first: Tensor, second: Tensor) -> Tensor:
+    """Choose for each sample one of the two at random."""
     chosen = torch.rand(len(first), device=first.device) < 0.5
-    return torch.where(chosen.view(-1, *[1] * (first.ndim - 1)), second, first)
+    return torch.where(per_sample(chosen, first), second, first)

@@ -26,19 +26,16 @@ class Labels:
         self.drawn_classes = sorted(set(range(classes)) - set(empty_classes))  # those that the data has
 
     def __call__(self, fields: TensorDict, drop: Tensor) -> TensorDict:
-        label = (
-            fields["label"].to(drop.device, non_blocking=True)
-            if self.classes
-            else torch.zeros_like(drop, dtype=torch.long)
-        )
-        return TensorDict(label=label.masked_fill(drop, self.classes), batch_size=[len(drop)])
+        label = fields["label"] if self.classes else torch.zeros_like(drop, dtype=torch.long)
+        label = label.to(drop.device, non_blocking=True).masked_fill(drop, self.classes)
+        return TensorDict(label=label, batch_size=[len(drop)])
 
     def parse(self, conditions: Sequence[Condition]) -> TensorDict:
         labels = torch.tensor([self._number(condition) for condition in conditions], dtype=torch.long)
         return TensorDict(label=labels, batch_size=[len(labels)])
 
     def examples(self, count: int) -> list[Condition]:
-        """Classes in turn, or evenly spread where there are more classes than examples."""
+        """Return the classes in turn, or evenly spread where there are more classes than examples."""
         if not self.classes:
             return [None] * count
         drawn = self.drawn_classes
@@ -60,11 +57,9 @@ class Labels:
                     f"Its classes are {abridged(self.class_names, 10) or f'0 to {self.classes - 1}'}."
                 )
         number = int(condition)
-        # From Python, the number of classes is "no class", as in the public checkpoints. Typed, it is a slip.
-        require(
-            0 <= number < self.classes + (not isinstance(condition, str)),
-            f"There is no class {number}: use 0 to {self.classes - 1}.",
-        )
+        # From Python, the number of classes is "no class", as in public checkpoints. As text, it is a mistake.
+        last = self.classes - 1 if isinstance(condition, str) else self.classes
+        require(0 <= number <= last, f"There is no class {number}: use 0 to {self.classes - 1}.")
         return number
 
 

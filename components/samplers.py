@@ -17,7 +17,7 @@ from cafm.utils.errors import require
 
 
 @dataclass
-class _Stepper:
+class _Solver:
     steps: int = 50
     shift: float = 1.0  # above 1, more of the steps are spent near the noise
 
@@ -27,42 +27,40 @@ class _Stepper:
         require(0 < self.shift < math.inf, f"{name}.shift must be positive, not {self.shift}.")
 
     def times(self, interpolant: Interpolant, steps: int, end: float = 0.0) -> list[float]:
-        """steps + 1 times from 1 down to `end`, or to where the interpolant stops."""
+        """Return steps + 1 times from 1 down to `end`, or to where the interpolant stops."""
         end = max(end, InterpolantOptions(interpolant).stop)
         even = (1 - i / steps for i in range(steps + 1))
         return [end + (1 - end) * self.shift * u / (1 + (self.shift - 1) * u) for u in even]
 
 
 @cafm.register("sampler")
-@dataclass
-class Euler(_Stepper):
+class Euler(_Solver):
     """First-order steps."""
 
     def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor:
         x = noise
-        for t, later in pairwise(self.times(field.interpolant, self.steps)):
-            x = x.add(field(x, t), alpha=later - t)
+        for t, t_next in pairwise(self.times(field.interpolant, self.steps)):
+            x = x.add(field(x, t), alpha=t_next - t)
         return x
 
 
 @cafm.register("sampler")
-@dataclass
-class Heun(_Stepper):
+class Heun(_Solver):
     """Second-order steps. The last is Euler's, so the field is never evaluated at t = 0."""
 
     def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor:
         x, times = noise, self.times(field.interpolant, self.steps)
-        for t, later in pairwise(times):
+        for t, t_next in pairwise(times):
             slope = field(x, t)
-            if later > times[-1]:
-                slope = slope.lerp(field(x.add(slope, alpha=later - t), later), 0.5)
-            x = x.add(slope, alpha=later - t)
+            if t_next > times[-1]:
+                slope = slope.lerp(field(x.add(slope, alpha=t_next - t), t_next), 0.5)
+            x = x.add(slope, alpha=t_next - t)
         return x
 
 
 @cafm.register("sampler")
 @dataclass
-class EulerMaruyama(_Stepper):
+class EulerMaruyama(_Solver):
     """SiT's stochastic sampler, with one evaluation of the field for each step.
 
     The diffusion coefficient is `strength` times the form `diffusion`. The last step, from `last_time` to 0,
@@ -84,19 +82,19 @@ class EulerMaruyama(_Stepper):
     def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor:
         path, x = field.interpolant, noise
         times = self.times(path, self.steps - 1, 0.0 if self.last_step == "none" else self.last_time)
-        for t, later in pairwise(times):
-            h, g = t - later, self._coefficient(path, t)
-            x = _drifted(field, x, t, h, g).add(draw(), alpha=math.sqrt(2 * g * h))
+        for t, t_next in pairwise(times):
+            h, g = t - t_next, self._coefficient(path, t)
+            x = _drift_step(field, x, t, h, g).add(draw(), alpha=math.sqrt(2 * g * h))
         t = times[-1]
         if self.last_step == "tweedie":
-            alpha, sigma, _, _ = _at(path, t)
+            alpha, sigma, _, _ = _coefficients_at(path, t)
             return (x + sigma**2 * _score(path, x, field(x, t), t)) / alpha
         if self.last_step == "none":
             return x
-        return _drifted(field, x, t, t, self._coefficient(path, t) if self.last_step == "mean" else 0.0)
+        return _drift_step(field, x, t, t, self._coefficient(path, t) if self.last_step == "mean" else 0.0)
 
     def _coefficient(self, path: Interpolant, t: float) -> float:
-        alpha, sigma, d_alpha, d_sigma = _at(path, t)
+        alpha, sigma, d_alpha, d_sigma = _coefficients_at(path, t)
         if self.diffusion == "decreasing":
             return (1 - self.strength * math.cos(math.pi * t)) ** 2 / 4
         if self.diffusion == "sbdm":
@@ -111,16 +109,17 @@ class EulerMaruyama(_Stepper):
         return self.strength * forms[self.diffusion]
 
 
-def _drifted(field: VelocityField, x: Tensor, t: float, h: float, g: float) -> Tensor:
+def _drift_step(field: VelocityField, x: Tensor, t: float, h: float, g: float) -> Tensor:
+    """Go back from t by h along the SDE's drift, with the diffusion coefficient g."""
     velocity = field(x, t)
     return x + h * (g * _score(field.interpolant, x, velocity, t) - velocity)
 
 
 def _score(path: Interpolant, x: Tensor, velocity: Tensor, t: float) -> Tensor:
-    """∇ log p_t(x), from the marginal velocity."""
-    alpha, sigma, d_alpha, d_sigma = _at(path, t)
+    """Compute the score ∇ log p_t(x) from the marginal velocity."""
+    alpha, sigma, d_alpha, d_sigma = _coefficients_at(path, t)
     return (d_alpha * x - alpha * velocity) / (sigma * (alpha * d_sigma - d_alpha * sigma))
 
 
-def _at(path: Interpolant, t: float) -> list[float]:
+def _coefficients_at(path: Interpolant, t: float) -> list[float]:
     return [float(value) for value in path(torch.tensor(t, dtype=torch.float64))]

@@ -1,4 +1,4 @@
-"""Who is updated at each step."""
+"""Schedules, which decide the player that each step updates."""
 
 from collections.abc import Sequence
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -28,30 +29,30 @@ PREVIEWS = (
 )
 
 
+@dataclass(eq=False)
 class _Text:
-    """Subclasses give `encode(prompts, device)`: for each prompt, its features (tokens, width)."""
+    """The base of the text conditioners. A subclass gives `encode`."""
+
+    width: int
+    length: int
+    rounding: int | None = None
+    previews: Sequence[str] = PREVIEWS
+    class_prompts: Sequence[str] = ()
 
     adjustable = ("rounding",)
     incidental = ("rounding", "previews")
     takes_prompts = True
 
-    def __init__(
-        self,
-        width: int,
-        length: int,
-        rounding: int | None,
-        previews: Sequence[str],
-        class_prompts: Sequence[str],
-    ) -> None:
+    def __post_init__(self) -> None:
         name = type(self).__name__
-        rounding = length if rounding is None else rounding
-        require(min(width, length, rounding) >= 1, f"{name}'s width, length and rounding must be at least 1.")
-        require(previews, f"{name}.previews needs at least one prompt.")
-        self.width, self.length, self.rounding = width, length, rounding
-        self.previews, self.class_prompts = list(previews), list(class_prompts)
-        self.classes = len(class_prompts)
+        self.multiple = self.length if self.rounding is None else self.rounding
+        self.classes = len(self.class_prompts)
+        smallest = min(self.width, self.length, self.multiple)
+        require(smallest >= 1, f"{name}'s width, length and rounding must be at least 1.")
+        require(self.previews, f"{name}.previews needs at least one prompt.")
 
     def encode(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
+        """Return each prompt's features (tokens, width)."""
         raise NotImplementedError
 
     def __call__(self, fields: TensorDict, drop: Tensor) -> TensorDict:
@@ -68,12 +69,14 @@ class _Text:
         """Pad a condition to a multiple of `rounding` tokens, for networks that compile each length anew."""
         text, mask = condition["text"], condition["mask"]
         tokens = mask.shape[1]
-        extra = min(-tokens % self.rounding, self.length - tokens)
+        extra = min(-tokens % self.multiple, self.length - tokens)
         text, mask = functional.pad(text, (0, 0, 0, extra)), functional.pad(mask, (0, extra))
         return TensorDict(text=text, mask=mask, batch_size=condition.batch_size)
 
     def _features(self, fields: TensorDict, dropped: list[bool], device: torch.device) -> list[Tensor]:
-        prompts = ["" if gone else text for text, gone in zip(fields["text"], dropped, strict=True)]
+        prompts = [
+            "" if is_dropped else text for text, is_dropped in zip(fields["text"], dropped, strict=True)
+        ]
         distinct = list(dict.fromkeys(prompts))
         encoded = dict(zip(distinct, self.encode(distinct, device), strict=True))
         return [encoded[prompt] for prompt in prompts]
@@ -96,11 +99,10 @@ class _Text:
         return [shown[i % len(shown)] for i in range(count)]
 
     def placeholder(self, count: int) -> TensorDict:
-        """The longest captions, for an estimate of memory."""
+        """Make captions of the greatest length, for an estimate of memory."""
         text = torch.zeros(()).expand(count, self.length, self.width)
-        return TensorDict(
-            text=text, mask=torch.ones(count, self.length, dtype=torch.bool), batch_size=[count]
-        )
+        mask = torch.ones(count, self.length, dtype=torch.bool)
+        return TensorDict(text=text, mask=mask, batch_size=[count])
 
 
 @cafm.register("conditioner")
@@ -133,11 +135,11 @@ class Prompts(_Text):
         self.weights_name = model
         self._network: Any = None
         self._device: torch.device | None = None
-        self._kept: dict[str, Tensor] = {}  # the few prompts that a run on stored features needs
+        self._cached: dict[str, Tensor] = {}  # the few prompts that a run on stored features needs
 
     def encode(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
-        if all(prompt in self._kept for prompt in prompts):
-            return [self._kept[prompt].to(device) for prompt in prompts]
+        if all(prompt in self._cached for prompt in prompts):
+            return [self._cached[prompt].to(device) for prompt in prompts]
         chats = [
             self._tokenizer.apply_chat_template(
                 # JSON can hold half of an emoji, which a tokenizer refuses.
@@ -169,12 +171,11 @@ class Prompts(_Text):
             f"The text encoder {self.model} has the width {states.shape[-1]}, not {self.width}. "
             "Set Prompts.width, or use the encoder that the network was trained with.",
         )
-        return [
-            row[:length] for row, length in zip(states, tokens.attention_mask.sum(1).tolist(), strict=True)
-        ]
+        lengths = tokens.attention_mask.sum(1).tolist()
+        return [row[:length] for row, length in zip(states, lengths, strict=True)]
 
     def signature(self) -> dict[str, Any]:
-        """A folder is known by samples of its files, so that it may move but not change."""
+        """Identify the encoder. A folder is known by samples of its files, so that it may move but not change."""
         model = self.model
         if (folder := Path(model).expanduser()).is_dir():
             digest = hashlib.sha256()
@@ -190,13 +191,13 @@ class Prompts(_Text):
     def _features(self, fields: TensorDict, dropped: list[bool], device: torch.device) -> list[Tensor]:
         if "features" not in fields:
             return super()._features(fields, dropped, device)
-        if not self._kept:  # after these, the encoder can go
+        if not self._cached:  # after these, the encoder can go
             prompts = ["", *(self.class_prompts or self.previews)]
-            self._kept = dict(zip(prompts, self.encode(prompts, device), strict=True))
+            self._cached = dict(zip(prompts, self.encode(prompts, device), strict=True))
             self._network = None
-        empty = self._kept[""].to(device)
+        empty = self._cached[""].to(device)
         stored = zip(fields["features"].to(empty), fields["tokens"].tolist(), dropped, strict=True)
-        return [empty if gone else features[:tokens] for features, tokens, gone in stored]
+        return [empty if is_dropped else features[:tokens] for features, tokens, is_dropped in stored]
 
     def _encoder(self, device: torch.device) -> Any:
         # A network on "cuda:0" would not pass for one on "cuda", so the device is kept as it was asked for.
@@ -229,23 +230,17 @@ class Prompts(_Text):
 
 
 @cafm.register("conditioner")
+@dataclass(eq=False)
 class Words(_Text):
     """A fixed random vector for each word, which needs no weights. For small vocabularies.
 
     The other parameters are those of `Prompts`.
     """
 
-    inherited = ("width", "length")
+    width: int = 32
+    length: int = 32
 
-    def __init__(
-        self,
-        width: int = 32,
-        length: int = 32,
-        rounding: int | None = None,
-        previews: Sequence[str] = PREVIEWS,
-        class_prompts: Sequence[str] = (),
-    ) -> None:
-        super().__init__(width, length, rounding, previews, class_prompts)
+    inherited = ("width", "length")
 
     def encode(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
         # An opening token keeps the empty prompt from being an empty sequence.

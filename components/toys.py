@@ -32,28 +32,26 @@ class Mixture:
         weights = weights or [1] * len(means)
         require(len(weights) == len(means) and min(weights) > 0, "Give each mean one positive weight.")
         require(deviation > 0, "The deviation must be positive.")
-        self.means, self.deviation = np.array(means, float), deviation
+        self.means, self.std = np.array(means, float), deviation
         self.weights = np.array(weights) / sum(weights)
-        self.info = DataInfo(self.means.shape[1:], len(means) * labelled)
+        self.info = DataInfo(self.means.shape[1:], len(means) if labelled else 0)
 
     def batches(self, cursor: Cursor) -> Batches:
-        return _Drawn(self._draw, cursor)
+        return _ToyBatches(self._draw, cursor)
 
     def velocity(self, interpolant: Interpolant, x: Tensor, t: Tensor) -> Tensor:
-        """The marginal velocity at x (B, features) and t (B,), which every objective should approach."""
+        """Return the exact marginal velocity at x (B, features) and t (B,), which every objective should approach."""
         alpha, sigma, d_alpha, d_sigma = interpolant(t[:, None, None])
         means = x.new_tensor(self.means)
         offsets = x[:, None] - alpha * means  # (B, Gaussians, features)
-        variance = (alpha * self.deviation) ** 2 + sigma**2
+        variance = (alpha * self.std) ** 2 + sigma**2
         log_posterior = x.new_tensor(self.weights).log() - (offsets.square() / (2 * variance)).sum(2)
-        velocities = (
-            d_alpha * means + (alpha * d_alpha * self.deviation**2 + sigma * d_sigma) / variance * offsets
-        )
+        velocities = d_alpha * means + (alpha * d_alpha * self.std**2 + sigma * d_sigma) / variance * offsets
         return (log_posterior.softmax(1)[..., None] * velocities).sum(1)
 
     def _draw(self, random: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         labels = random.choice(len(self.means), count, p=self.weights)
-        return random.normal(self.means[labels], self.deviation), labels
+        return random.normal(self.means[labels], self.std), labels
 
 
 @cafm.register("source")
@@ -64,9 +62,8 @@ class Ring(Mixture):
         self, modes: int = 8, radius: float = 2.0, deviation: float = 0.15, labelled: bool = False
     ) -> None:
         angles = [2 * math.pi * mode / modes for mode in range(modes)]
-        super().__init__(
-            [(radius * math.cos(a), radius * math.sin(a)) for a in angles], deviation, None, labelled
-        )
+        means = [(radius * math.cos(angle), radius * math.sin(angle)) for angle in angles]
+        super().__init__(means, deviation, labelled=labelled)
 
 
 @cafm.register("source")
@@ -79,7 +76,7 @@ class Checkerboard:
         self.info = DataInfo((2,))
 
     def batches(self, cursor: Cursor) -> Batches:
-        return _Drawn(self._draw, cursor)
+        return _ToyBatches(self._draw, cursor)
 
     def _draw(self, random: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         column = random.integers(self.squares, size=count)
@@ -88,8 +85,8 @@ class Checkerboard:
         return points * 4 / self.squares - 2, np.zeros_like(column)
 
 
-class _Drawn:
-    """Each global batch is a function of the seed and the step."""
+class _ToyBatches:
+    """Batches that are each a function of the seed and the step, and so need no state."""
 
     def __init__(self, draw: Draw, cursor: Cursor) -> None:
         self.draw, self.cursor, self.step = draw, cursor, cursor.step
@@ -97,11 +94,9 @@ class _Drawn:
     def __next__(self) -> TensorDict:
         random = np.random.default_rng(derive_seed(self.cursor.seed, "toy", self.step))
         self.step += 1
-        share = self.cursor.share
-        x, label = (
-            torch.from_numpy(a[share.start : share.stop]) for a in self.draw(random, self.cursor.batch)
-        )
-        return TensorDict(x=x.float(), label=label, batch_size=[len(share)])
+        share = slice(self.cursor.share.start, self.cursor.share.stop)
+        x, label = (torch.from_numpy(values[share]) for values in self.draw(random, self.cursor.batch))
+        return TensorDict(x=x.float(), label=label, batch_size=[len(x)])
 
     def state(self) -> None:
         return None

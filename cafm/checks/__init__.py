@@ -5,26 +5,45 @@ from collections.abc import Callable
 from typing import Any
 
 from cafm.checks import flow, options, pipeline, training
-from cafm.checks.expect import Breach
+from cafm.checks.expect import ContractError
 from cafm.core.contracts import SUPPLIED
+from cafm.core.contracts import options as declared
 from cafm.core.registry import Component, components, find
 from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
 from cafm.utils.randomness import seeded
 
 CHECKS: dict[str, Callable[..., None]] = {
-    **flow.CHECKS,
-    **training.CHECKS,
-    **pipeline.CHECKS,
-    **options.CHECKS,
+    "interpolant": flow.check_interpolant,
+    "time_sampler": flow.check_time_sampler,
+    "network": flow.check_network,
+    "sampler": flow.check_sampler,
+    "objective": training.check_objective,
+    "formulation": training.check_formulation,
+    "contrastive": training.check_contrastive,
+    "regularizer": training.check_regularizer,
+    "schedule": training.check_schedule,
+    "curve": training.check_curve,
+    "source": pipeline.check_source,
+    "codec": pipeline.check_codec,
+    "conditioner": pipeline.check_conditioner,
+    "extractor": pipeline.check_extractor,
+    "metric": pipeline.check_metric,
+    "family": options.check_family,
 }
 
 
 def check(component: Any, /, **arguments: Any) -> None:
-    """Raise a `UsageError` that says how `component` breaks its contract, if it does.
+    """Test a component against the contract of its kind, on small inputs on the CPU.
 
-    `component` is an instance, a registered class or its name; `arguments` go to the constructor.
-    A network instance that cafm did not build needs `shape`, and `classes` if it has any.
+    It tests shapes, finiteness, repeatability and optional attributes. It also compares the derivatives of
+    an interpolant or a discriminator with finite differences.
+
+    component: a registered class, its name, or an instance of it.
+    arguments: go to the constructor. For a network, `shape` (of one sample) and `classes` also describe the
+        test's inputs. They default to (3, 32, 32) and 2, but an instance that cafm did not build needs `shape`.
+
+    Returns None if all is well, and otherwise raises a `UsageError` that says what is wrong.
     """
     registered = _registration(component)
     require(registered.kind in CHECKS, f"{registered.name} holds settings, and has no contract to check.")
@@ -40,7 +59,7 @@ def check(component: Any, /, **arguments: Any) -> None:
     except UsageError:
         raise
     except Exception as error:
-        cause = str(error) if isinstance(error, Breach) else f"it raised {type(error).__name__}: {error}"
+        cause = error if isinstance(error, ContractError) else f"it raised {type(error).__name__}: {error}"
         kind = registered.kind.replace("_", " ")
         raise UsageError(f"{registered.name} breaks the contract of its kind, {kind}: {cause}") from error
 

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.checks.expect import distance, expect, expect_derivative, expect_repeatable, expect_tensor
+from cafm.checks.expect import expect, expect_derivative, expect_repeatable, expect_tensor, relative_error
 from cafm.checks.options import check_options
 from cafm.core.contracts.options import NetworkOptions
 from cafm.core.network import StagedNetwork
@@ -21,6 +21,7 @@ BATCH = 3
 
 
 def check_interpolant(interpolant: Any) -> None:
+    """Check an interpolant's shapes, derivatives and end points."""
     t = torch.linspace(0.02, 0.98, 25, dtype=torch.float64)
     values = interpolant(t)
     expect(len(values) == 4, "it must return α, σ, α′ and σ′.")
@@ -36,6 +37,8 @@ def check_interpolant(interpolant: Any) -> None:
 
 
 def check_time_sampler(sampler: Any) -> None:
+    """Check that times have the right shape and range, and follow the seed."""
+
     def draw() -> tuple[Tensor, ...]:
         drawn = sampler(500, CPU)
         return drawn if isinstance(drawn, tuple) else (drawn,)
@@ -49,6 +52,7 @@ def check_time_sampler(sampler: Any) -> None:
 
 
 def check_network(network: Any, **arguments: Any) -> None:
+    """Check a network instance, or a registered class both as a generator and as a discriminator."""
     if not isinstance(network, Component):
         known = {**(network._spec.arguments if hasattr(network, "_spec") else {}), **arguments}
         require("shape" in known, "Say what one sample looks like: cafm.check(network, shape=(3, 32, 32)).")
@@ -72,12 +76,11 @@ def _check_instance(network: nn.Module, known: dict[str, Any]) -> None:
     network = perturbed(copy.deepcopy(network).to(CPU, torch.float64).requires_grad_())
     x = torch.randn(BATCH, *known["shape"], dtype=torch.float64)
     t = torch.linspace(0.2, 0.8, BATCH, dtype=torch.float64)
-    condition = known.get("condition")
-    if condition is None and (example_condition := NetworkOptions(network).example_condition):
-        condition = example_condition(BATCH)  # type: ignore[operator]
+    condition, example = known.get("condition"), NetworkOptions(network).example_condition
     if condition is None:
-        condition = TensorDict(label=torch.arange(BATCH) % (known.get("classes", 0) + 1), batch_size=[BATCH])
-    output = network(x, t, condition, *[t / 2] * known.get("target_time", False))
+        labels = torch.arange(BATCH) % (known.get("classes", 0) + 1)
+        condition = example(BATCH) if example else TensorDict(label=labels, batch_size=[BATCH])
+    output = network(x, t, condition, t / 2) if known.get("target_time") else network(x, t, condition)
     scalar = known["output"] == "scalar" if known.get("output") else getattr(output, "ndim", 2) < 2
     hint = "" if known.get("output") else f" (or ({BATCH},), as a discriminator's)"
     expect_tensor(output, x.shape[:1] if scalar else x.shape, f"the output{hint}")
@@ -92,7 +95,7 @@ def _check_discriminator(network: nn.Module, x: Tensor, t: Tensor, condition: Te
     )
     others_changed = network(torch.cat([x[:1], 1 - x[1:]]), torch.cat([t[:1], t[1:] / 2]), condition)
     expect(
-        distance(others_changed[0], potential[0]) < 1e-6,
+        relative_error(others_changed[0], potential[0]) < 1e-6,
         "one sample's value depends on the others in its batch, which reverse mode cannot separate. "
         "Replace BatchNorm and the like, or use JVP.mode = 'forward'.",
     )
@@ -100,30 +103,33 @@ def _check_discriminator(network: nn.Module, x: Tensor, t: Tensor, condition: Te
     parameters = list(network.parameters())
     directions = [torch.randn_like(parameter) / parameter.numel() ** 0.5 for parameter in parameters]
 
-    def moved(h: float) -> Tensor:
+    def along_weights(h: float) -> Tensor:
         torch._foreach_add_([p.data for p in parameters], directions, alpha=h)
         with torch.no_grad():
             logits = reverse_mode(network, x, t, condition, w[None]).logits
         torch._foreach_add_([p.data for p in parameters], directions, alpha=-h)
         return logits.sum()
 
-    paths = [("in reverse mode", reverse_mode), ("in forward mode", forward_mode)]
-    paths += [("stage by stage", reverse_mode)] * isinstance(network, StagedNetwork)
-    for how, differentiate in paths:
-        if how == "stage by stage":
-            prepare(network, recompute=False, compiled=False)
+    def along_velocity(h: float) -> Tensor:
+        return network(x + h * w, t + h, condition)
+
+    def check_derivatives(differentiate: Any, how: str) -> None:
         logits = differentiate(network, x, t, condition, w[None]).logits[0]
-        expect_derivative(
-            logits, lambda h: network(x + h * w, t + h, condition), f"its derivative {how}", 0.01
-        )
+        expect_derivative(logits, along_velocity, f"its derivative {how}", 0.01)
         gradients = torch.autograd.grad(logits.sum(), parameters, materialize_grads=True)
         slope = torch.stack([(g * d).sum() for g, d in zip(gradients, directions, strict=True)]).sum()
-        expect_derivative(slope, moved, f"the gradient of its derivative {how}", 0.01)
+        expect_derivative(slope, along_weights, f"the gradient of its derivative {how}", 0.01)
+
+    check_derivatives(reverse_mode, "in reverse mode")
+    check_derivatives(forward_mode, "in forward mode")
+    if isinstance(network, StagedNetwork):
+        prepare(network, recompute=False, compiled=False)
+        check_derivatives(reverse_mode, "stage by stage")
 
 
 @torch.no_grad()
 def perturbed(module: nn.Module, std: float = 0.1) -> nn.Module:
-    """Layers that start at zero would hide whatever lies behind them."""
+    """Give random values to the parameters that are all zero, since they would hide whatever lies behind them."""
     for parameter in module.parameters():
         if not parameter.any():
             parameter.normal_(std=std)
@@ -145,6 +151,7 @@ class _ToOnePoint:
 
 
 def check_sampler(sampler: Any) -> None:
+    """Check that a sampler follows a known field to its end."""
     noise = torch.randn(200, 2)
     result = sampler(_ToOnePoint(), noise.clone(), lambda: torch.randn_like(noise))
     expect_tensor(result, noise.shape, "the result")
@@ -153,11 +160,3 @@ def check_sampler(sampler: Any) -> None:
         f"on a field that leads to 2 it ends near {result.mean():.2f} ± {result.std():.2f}. It must go from "
         "t = 1 to t = 0, and the field is dx/dt.",
     )
-
-
-CHECKS: dict[str, Any] = {
-    "interpolant": check_interpolant,
-    "time_sampler": check_time_sampler,
-    "network": check_network,
-    "sampler": check_sampler,
-}

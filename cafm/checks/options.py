@@ -6,7 +6,7 @@ from typing import Any, get_type_hints
 
 from torch import Tensor, nn
 
-from cafm.checks.expect import expect
+from cafm.checks.expect import ContractError, expect
 from cafm.core.contracts.family import Checkpoint, SamplingProtocol
 from cafm.core.contracts.options import OPTIONS, ComponentOptions, FamilyOptions
 from cafm.core.registry import components
@@ -24,20 +24,18 @@ def check_options(component: Any, kind: str) -> None:
             conform(list(value) if isinstance(value, range) else value, annotation)
         except TypeError:
             wanted = "a method" if "Callable" in str(annotation) else describe(annotation)
-            expect(False, f"its attribute `{name}` must be {wanted}, not {value!r}.")
+            raise ContractError(f"its attribute `{name}` must be {wanted}, not {value!r}.") from None
     parameters = inspect.signature(type(component)).parameters
     for name in get_type_hints(ComponentOptions):
-        unknown = [
-            parameter for parameter in getattr(options(component), name) if parameter not in parameters
-        ]
+        unknown = [listed for listed in getattr(options(component), name) if listed not in parameters]
         expect(not unknown, f"its attribute `{name}` lists {unknown}, which its constructor lacks.")
 
 
 def check_family(family: Any) -> None:
+    """Check that a family's attributes fit each other, and that it leaves other files alone."""
     options = FamilyOptions(family)
-    expect(
-        getattr(family, "network", None) in components("network"), "`network` must name a registered network."
-    )
+    network = getattr(family, "network", None)
+    expect(network in components("network"), "`network` must name a registered network.")
     expect(options.read or options.describe or options.export, "it needs `read`, `describe` or `export`.")
     expect(bool(options.format) == bool(options.export), "`format` and `export` go together.")
     expect(bool(options.pipeline) == bool(options.describe), "`pipeline` and `describe` go together.")
@@ -45,11 +43,6 @@ def check_family(family: Any) -> None:
         all(isinstance(protocol, SamplingProtocol) for protocol in options.protocols.values()),
         "`protocols` must map names to SamplingProtocols.",
     )
-    foreign = Checkpoint(Path("foreign.pt"), nn.Linear(1, 1).state_dict())
-    expect(
-        not options.read or options.read(foreign) is None,
-        "`read` must return None for other families' files.",
-    )
-
-
-CHECKS: dict[str, Any] = {"family": check_family}
+    if options.read:
+        foreign = Checkpoint(Path("foreign.pt"), nn.Linear(1, 1).state_dict())
+        expect(options.read(foreign) is None, "`read` must return None for other families' files.")

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from cafm.checks.expect import distance, expect, expect_repeatable, expect_tensor
+from cafm.checks.expect import expect, expect_repeatable, expect_tensor, relative_error, under_one_seed
 from cafm.checks.options import check_options
 from cafm.core.contracts.data import Cursor
 from cafm.core.contracts.evaluation import Features
@@ -16,13 +16,13 @@ from cafm.core.contracts.options import CodecOptions, ConditionerOptions, Extrac
 from cafm.core.registry import Component
 from cafm.evaluation.frechet import moments_of
 from cafm.evaluation.stored import open_samples
-from cafm.utils.precision import CPU
-from cafm.utils.randomness import seeded
 
 BATCH = 4
 
 
 def check_source(source: Any) -> None:
+    """Check a source's fields, and that it repeats, resumes and divides its batches among ranks."""
+
     def first_of(cursor: Cursor) -> Tensor:
         with closing(source.batches(cursor)) as batches:
             return next(batches)["x"]
@@ -37,9 +37,7 @@ def check_source(source: Any) -> None:
         expect_tensor(first["x"], (BATCH, *source.info.shape), 'the field "x"')
     if classes := source.info.classes:
         expect_tensor(first.get("label"), (BATCH,), 'the field "label"')
-        expect(
-            0 <= first["label"].min() <= first["label"].max() < classes, f"labels must lie below {classes}."
-        )
+        expect(set(first["label"].tolist()) <= set(range(classes)), f"labels must lie below {classes}.")
     expect(first_of(Cursor(0, BATCH)).equal(first["x"]), "one seed must give one order.")
     resumed = first_of(Cursor(0, BATCH, step=1, saved=[state]))
     expect(resumed.equal(second["x"]), "resuming at step 1 must give the second batch.")
@@ -51,6 +49,7 @@ def check_source(source: Any) -> None:
 
 
 def check_codec(codec: Any) -> None:
+    """Check a codec's shapes and types, and that its steps are repeatable."""
     images = _images()
     compressed = codec.compress(images)
     expect(
@@ -63,17 +62,13 @@ def check_codec(codec: Any) -> None:
     expect_tensor(codec.decode(encoded), images.shape, "the result of decode()")
     options = CodecOptions(codec)
     if shortcut := options.compress_and_encode:
-        with seeded(CPU, "codec"):
-            direct = shortcut(images)
-        with seeded(CPU, "codec"):
-            expect(
-                distance(direct, codec.encode(compressed)) < 1e-4,
-                "compress_and_encode() must equal its two steps.",
-            )
+        direct, in_steps = under_one_seed(lambda: shortcut(images), lambda: codec.encode(compressed))
+        expect(relative_error(direct, in_steps) < 1e-4, "compress_and_encode() must equal its two steps.")
     json.dumps(options.signature and options.signature())
 
 
 def check_conditioner(conditioner: Any, **arguments: Any) -> None:
+    """Check that a conditioner handles its own examples, and gives all dropped samples one condition."""
     if isinstance(conditioner, Component):
         context = {"classes": 3} if "classes" in conditioner.parameters else {}
         conditioner = conditioner.build(**context | arguments)
@@ -93,20 +88,20 @@ def check_conditioner(conditioner: Any, **arguments: Any) -> None:
     for name, value in condition.items():
         expect(isinstance(value, Tensor), f"{name} must be a tensor.")
         expect(
-            distance(value, value[:1].expand_as(value)) < 1e-4,
+            relative_error(value, value[:1].expand_as(value)) < 1e-4,
             "dropped samples must all get one empty condition.",
         )
     options = ConditionerOptions(conditioner)
-    alike = [options.placeholder and options.placeholder(BATCH), options.padded and options.padded(condition)]
-    for name, other in zip(("placeholder", "padded"), alike, strict=True):
-        expect(
-            other is None or (len(other) == BATCH and set(other.keys()) == set(condition.keys())),
-            f"{name}() must give a condition with the usual fields.",
-        )
+    for name, argument in (("placeholder", BATCH), ("padded", condition)):
+        if method := getattr(options, name):
+            other = method(argument)
+            is_alike = len(other) == BATCH and set(other.keys()) == set(condition.keys())
+            expect(is_alike, f"{name}() must give a condition with the usual fields.")
     json.dumps(options.signature and options.signature())
 
 
 def check_extractor(extractor: Any) -> None:
+    """Check that an extractor gives a vector for each sample, whatever else is in the batch."""
     images = _images()
     if fit := ExtractorOptions(extractor).fit:
         fit(open_samples("digits-test", None, None, 1000))
@@ -114,10 +109,14 @@ def check_extractor(extractor: Any) -> None:
     with torch.no_grad():
         vectors, alone = extractor(images)["vectors"], extractor(images[:1])["vectors"]
     expect_tensor(vectors, (BATCH, vectors.shape[-1]), '"vectors"')
-    expect(distance(alone, vectors[:1]) < 1e-3, "a sample's features depend on the others in its batch.")
+    expect(
+        relative_error(alone, vectors[:1]) < 1e-3, "a sample's features depend on the others in its batch."
+    )
 
 
 def check_metric(metric: Any) -> None:
+    """Check that a metric gives finite numbers on random features."""
+
     def features() -> Features:
         vectors, labels = torch.randn(50, 4), torch.randint(4, (50,))
         moments = moments_of(vectors.double())
@@ -131,12 +130,3 @@ def check_metric(metric: Any) -> None:
 
 def _images() -> Tensor:
     return torch.randint(256, (BATCH, 3, 32, 32), dtype=torch.uint8)
-
-
-CHECKS: dict[str, Any] = {
-    "source": check_source,
-    "codec": check_codec,
-    "conditioner": check_conditioner,
-    "extractor": check_extractor,
-    "metric": check_metric,
-}

@@ -8,12 +8,13 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
-from cafm.checks.expect import distance, expect, expect_tensor
+from cafm.checks.expect import expect, expect_tensor, relative_error
 from cafm.checks.flow import perturbed
 from cafm.core.contracts.options import ObjectiveOptions, ScheduleOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR, Batch, Contest, Losses, value_at
 from cafm.core.generator import Generator
 from cafm.core.registry import Component, make
+from cafm.training.updates import count_updates
 from cafm.utils.errors import require
 
 BATCH = 8
@@ -36,16 +37,12 @@ class _TinyNetworks:
 def _batch(discrete: bool = False) -> Batch:
     x, noise = torch.randn(2, BATCH, *_TinyNetworks.shape)
     t = torch.linspace(0.1, 0.9, BATCH)
-    return Batch(
-        x,
-        noise,
-        t,
-        TensorDict(label=torch.arange(BATCH) % 2, batch_size=[BATCH]),
-        t / 2 if discrete else None,
-    )
+    condition = TensorDict(label=torch.arange(BATCH) % 2, batch_size=[BATCH])
+    return Batch(x, noise, t, condition, t / 2 if discrete else None)
 
 
 def check_objective(objective: Any) -> None:
+    """Check that each player gets scalar losses, whose gradient reaches all of its parameters."""
     models = objective.models(_TinyNetworks())
     expect(
         isinstance(models.get(GENERATOR), Generator), 'models() must include "generator": build.generator().'
@@ -64,6 +61,7 @@ def check_objective(objective: Any) -> None:
 
 
 def check_formulation(formulation: Any, **arguments: Any) -> None:
+    """Check a formulation's shapes and gradients, and that each logit depends on one sample and velocity."""
     require(
         isinstance(formulation, Component), "Check a formulation by its class or name, not as an instance."
     )
@@ -75,7 +73,9 @@ def check_formulation(formulation: Any, **arguments: Any) -> None:
     expect_tensor(logits, (2, BATCH), "the logits")
     expect_tensor(potential, (BATCH,), "the potential")
     alone = module(x[:3], t[:3], condition[:3], velocities[1:, :3])[0]
-    expect(distance(alone, logits[1:, :3]) < 1e-4, "a logit depends on the other samples or velocities.")
+    expect(
+        relative_error(alone, logits[1:, :3]) < 1e-4, "a logit depends on the other samples or velocities."
+    )
     logits.sum().backward()
     expect(
         velocities.grad is not None and velocities.grad.any(), "the logits give the velocities no gradient."
@@ -90,12 +90,12 @@ def _expect_gradients(module: nn.Module) -> None:
 
 
 def check_contrastive(contrastive: Any) -> None:
+    """Check that both losses are finite for large logits, and push the logits the right way."""
     for player in (DISCRIMINATOR, GENERATOR):
         function = getattr(contrastive, player)
         for scale in (1, 200):
-            expect_tensor(
-                function(*scale * torch.randn(2, BATCH)), (), f"the {player}'s loss for logits near ±{scale}"
-            )
+            real, fake = scale * torch.randn(2, BATCH)
+            expect_tensor(function(real, fake), (), f"the {player}'s loss for logits near ±{scale}")
         logits = torch.zeros(2, BATCH, requires_grad=True)
         (slopes,) = torch.autograd.grad(function(*logits), logits)
         real, fake = slopes.sum(1)
@@ -108,6 +108,7 @@ def check_contrastive(contrastive: Any) -> None:
 
 
 def check_regularizer(regularizer: Any) -> None:
+    """Check a regularizer's player and weight, and that its value depends on that player."""
     player = getattr(regularizer, "player", None)
     expect(
         player in (GENERATOR, DISCRIMINATOR), 'its attribute `player` must be "generator" or "discriminator".'
@@ -115,32 +116,33 @@ def check_regularizer(regularizer: Any) -> None:
     expect(hasattr(regularizer, "weight"), "it needs an attribute `weight`, a number or a curve.")
     check_curve(lambda step: value_at(regularizer.weight, step))
     real, fake, slope = torch.randn(3, BATCH, *_TinyNetworks.shape)
-    (fake if player == GENERATOR else slope).requires_grad_()
+    fake.requires_grad_(player == GENERATOR)
+    slope.requires_grad_(player == DISCRIMINATOR)
 
     def rescore(candidates: torch.Tensor) -> torch.Tensor:
         return (candidates * slope[: candidates.shape[1]]).flatten(2).sum(2)
 
     candidates = torch.stack([real, fake])
-    value = regularizer(
-        Contest(candidates, rescore(candidates), slope.flatten(1).sum(1), fake, torch.ones(BATCH), rescore)
-    )
+    logits, potential = rescore(candidates), slope.flatten(1).sum(1)
+    value = regularizer(Contest(candidates, logits, potential, fake, torch.ones(BATCH), rescore))
     expect_tensor(value, (), "its value")
     expect(value.requires_grad, f"its value does not depend on the {player}.")
 
 
 def check_schedule(schedule: Any) -> None:
+    """Check that a schedule names a player from the step alone, and counts its updates correctly."""
     players = [schedule(step) for step in STEPS]
     expect(all(isinstance(player, str) for player in players), 'it must return a name such as "generator".')
     _expect_pure(schedule, players)
-    if updates := ScheduleOptions(schedule).updates:
-        claimed: Counter[str] = +Counter(updates(1000))
-        counted = Counter(map(schedule, range(1000)))
+    if ScheduleOptions(schedule).updates:
+        claimed, counted = count_updates(schedule, 1000), Counter(map(schedule, range(1000)))
         expect(
             claimed == counted, f"updates(1000) gives {dict(claimed)}, but its steps give {dict(counted)}."
         )
 
 
 def check_curve(curve: Any) -> None:
+    """Check that a curve gives finite numbers from the step alone."""
     values = [curve(step) for step in STEPS]
     expect(
         all(isinstance(v, int | float) and math.isfinite(v) for v in values), "it must give finite numbers."
@@ -151,13 +153,3 @@ def check_curve(curve: Any) -> None:
 def _expect_pure(function: Any, results: list[Any]) -> None:
     again = [function(step) for step in reversed(STEPS)][::-1]
     expect(again == results, "its result must depend on the step alone, or a resumed run would differ.")
-
-
-CHECKS: dict[str, Any] = {
-    "objective": check_objective,
-    "formulation": check_formulation,
-    "contrastive": check_contrastive,
-    "regularizer": check_regularizer,
-    "schedule": check_schedule,
-    "curve": check_curve,
-}

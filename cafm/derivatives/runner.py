@@ -46,6 +46,7 @@ class StageRunner(nn.Module):
     def forward(
         self, *tensors: Tensor, task: Task = "plain", active: Sequence[bool] = (), second_order: bool = False
     ) -> Any:
+        """Run one task. `second_order` says whether the pullback will be differentiated again."""
         weights = tuple(_weights(self.wrapped_stage).values())
         recompute = self.recompute and torch.is_grad_enabled()
         if task == "push":

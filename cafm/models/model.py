@@ -93,7 +93,7 @@ class Model:
         patch = NetworkOptions(self.generator.network).patch
         multiple = height // shape[-2] * patch if isinstance(patch, int) else 1
         require(
-            height % multiple == width % multiple == 0,
+            height % multiple == 0 and width % multiple == 0,
             f"This model needs sides that are multiples of {multiple}, not {width}×{height}.",
         )
         return replace(self, shape=shape)

@@ -41,10 +41,12 @@ class Builder:
     networks: list[tuple[str, nn.Module]] = field(default_factory=list)  # with their players
 
     def generator(self, **arguments: Any) -> Generator:
+        """Build G's network, wrapped so that it returns a velocity."""
         network = self._network(GENERATOR, self.run.network, "field", arguments)
         return Generator(network, self.run.interpolant)
 
     def discriminator(self, **arguments: Any) -> nn.Module:
+        """Build D's network."""
         factory = self.run.discriminator or self.run.network
         component = component_of(factory)
         require(

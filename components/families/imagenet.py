@@ -17,7 +17,7 @@ from cafm.utils.imagenet import imagenet_synsets
 
 
 def sizes_in(tensors: Mapping[str, Tensor], patch_weight: Tensor) -> dict[str, Any]:
-    """The arguments that the shapes of either network reveal. Public checkpoints are for square images."""
+    """Return the arguments that the tensors' shapes reveal. Public checkpoints are for square images."""
     _, channels, patch, _ = patch_weight.shape
     _, tokens, width = tensors["pos_embed"].shape
     side = math.isqrt(tokens) * patch
@@ -47,16 +47,14 @@ def as_model(
     )
     shape, classes = arguments["shape"], arguments["classes"]
     sampling = cafm.make("Sampling", protocol=network.lower(), noise_scale=noise_scale)
+    codec = "VAE" if shape[0] == 4 else "Pixels"  # Stable Diffusion's latents have four channels
+    class_names = imagenet_synsets() if classes == 1000 else ()
     card = make_card(
         shape,
         network=spec_for(network, **arguments),
         interpolant=cafm.make(interpolant or "Linear"),
-        codec=cafm.make(
-            "VAE" if shape[0] == 4 else "Pixels"
-        ),  # Stable Diffusion's latents have four channels
-        conditioner=cafm.make(
-            "Labels", classes=classes, class_names=imagenet_synsets() if classes == 1000 else ()
-        ),
+        codec=cafm.make(codec),
+        conditioner=cafm.make("Labels", classes=classes, class_names=class_names),
         sampling=sampling.replace(noise_scale=sampling.noise_scale_for(shape)),
     )
     stated = {"interpolant": interpolant, "sampling": noise_scale, "codec": None, "conditioner": None}
@@ -65,7 +63,7 @@ def as_model(
 
 
 def path_of(model: StoredModel) -> str:
-    """The name of its interpolant, with the arguments if they are not the defaults."""
+    """Return the name of a model's interpolant, with the arguments if they are not the defaults."""
     interpolant = model.build("interpolant")
     name = type(interpolant).__name__
     is_standard = name in ("Linear", "GVP", "VP") and written(interpolant) == written(cafm.make(name))
@@ -73,7 +71,7 @@ def path_of(model: StoredModel) -> str:
 
 
 def obstacles(model: StoredModel, norm: str, prediction: str, paths: tuple[str, ...]) -> dict[str, Any]:
-    """Reasons why code that assumes these settings would load the model and compute it wrongly."""
+    """Return, for `refuse_export`, why code that assumes these settings might compute the model wrongly."""
     arguments = model.arguments
     jumps = arguments.get("target_time") or SamplerOptions(model.build("sampling").sampler).discrete
     return {
@@ -86,12 +84,15 @@ def obstacles(model: StoredModel, norm: str, prediction: str, paths: tuple[str, 
 
 
 def float_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies in float32. torch.save would write the whole storage of a tensor that views a mapped file."""
+    """Copy tensors as float32. torch.save would write the whole storage of one that views a mapped file."""
     return {name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}
 
 
 def adaptation(model: StoredModel, differences: dict[str, Any]) -> str | None:
-    """What to change in a project's scripts for a model unlike its published ones; None if nothing."""
+    """Say what to change in a project's scripts for a model unlike its published ones, or return None.
+
+    `differences` maps each description of a difference to whether it holds.
+    """
     if not any(differences.values()):
         return None
     differences |= {
@@ -103,4 +104,5 @@ def adaptation(model: StoredModel, differences: dict[str, Any]) -> str | None:
 
 
 def describe_vae(vae: Any) -> str:
+    """Name a VAE and its scaling in a message."""
     return f"the VAE {vae.model} with scale {vae.scale} and shift {vae.shift}"

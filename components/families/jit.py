@@ -51,21 +51,20 @@ class JiTFamily:
                 "cafm cannot compute it.",
             )
         arguments = _sizes(checkpoint.tensors) | {"prediction": "data"}
-        return imagenet.as_model(
-            checkpoint, "JiT", arguments, "Linear" if given else None, scale and float(scale)
-        )
+        interpolant = "Linear" if given else None  # only a trainer's file vouches for the path
+        return imagenet.as_model(checkpoint, "JiT", arguments, interpolant, float(scale) if scale else None)
 
     def export(self, model: StoredModel) -> FileExport:
         model.refuse_export("JiT's code", imagenet.obstacles(model, "rms", "data", ("Linear",)))
         model.meta_network(context_start=0)  # no tensor's shape depends on it
         state = {f"net.{name}": tensor for name, tensor in imagenet.float_copies(model.tensors).items()}
         content = dict.fromkeys(("model", "model_ema1", "model_ema2"), state)  # one copy on disk
-        return FileExport(
-            FILE, content, {"model": "JiT", "noise_scale": model.noise_scale}, partial(_usage, model)
-        )
+        arguments = {"model": "JiT", "noise_scale": model.noise_scale}
+        return FileExport(FILE, content, arguments, partial(_usage, model))
 
 
 def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return JiT's arguments, as far as the tensors' shapes reveal them."""
     found = imagenet.sizes_in(tensors, tensors["x_embedder.proj1.weight"])
     dimensions = (found["depth"], found["width"], len(tensors["x_embedder.proj1.weight"]))
     return found | {
@@ -77,20 +76,21 @@ def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _usage(model: StoredModel, out: Path) -> str:
-    seen, start = _sizes(model.tensors), model.arguments.get("context_start")
-    size, (channels, side, _) = seen["size"], seen["shape"]
+    """Say how JiT's script loads an export, or what must be changed in it."""
+    sizes, start = _sizes(model.tensors), model.arguments.get("context_start")
+    size, (channels, side, _) = sizes["size"], sizes["shape"]
     differences = {
-        **{f"{name} {seen[name]}": size is None for name in ("depth", "width", "bottleneck")},
-        f"heads {seen['heads']}": size is None or seen["heads"] != HEADS[seen["width"]],
-        f"context_start {start}": start not in (None, size and CONTEXT_START[seen["depth"]]),
-        f"patch {seen['patch']}": seen["patch"] not in (16, 32),
-        f"{seen['context_tokens']} class tokens": seen["context_tokens"] != 32,
+        **{f"{name} {sizes[name]}": size is None for name in ("depth", "width", "bottleneck")},
+        f"heads {sizes['heads']}": size is None or sizes["heads"] != HEADS[sizes["width"]],
+        f"context_start {start}": start not in (None, size and CONTEXT_START[sizes["depth"]]),
+        f"patch {sizes['patch']}": sizes["patch"] not in (16, 32),
+        f"{sizes['context_tokens']} class tokens": sizes["context_tokens"] != 32,
         f"inputs of {channels}×{side}×{side}": channels != 3,
     }
     if (codec := model.stated("codec")) and codec["component"] == "VAE":
         differences[imagenet.describe_vae(model.build("codec"))] = True
     renamed = "" if out.name == FILE else f" (and name the file {FILE})"
     return imagenet.adaptation(model, differences) or (
-        f"Give JiT's main_jit.py: --resume {shlex.quote(str(out.parent))} --model JiT-{size}/{seen['patch']} "
-        f"--img_size {side} --class_num {seen['classes']} --noise_scale {model.noise_scale}{renamed}"
+        f"Give JiT's main_jit.py: --resume {shlex.quote(str(out.parent))} --model JiT-{size}/{sizes['patch']} "
+        f"--img_size {side} --class_num {sizes['classes']} --noise_scale {model.noise_scale}{renamed}"
     )

@@ -64,10 +64,8 @@ class SiTFamily:
             return None
         arguments, file = _sizes(checkpoint.tensors), checkpoint.path
         _refuse_lookalikes(checkpoint)
-        path, prediction = (
-            checkpoint.arguments.get("path_type"),
-            checkpoint.arguments.get("prediction", "velocity"),
-        )
+        path = checkpoint.arguments.get("path_type")
+        prediction = checkpoint.arguments.get("prediction", "velocity")
         require(
             path in (None, *PATHS),
             f"{file} was trained on the path {path!r}, but SiT's trainer has {', '.join(PATHS)}. "
@@ -130,6 +128,7 @@ class SiTFamily:
         return FileExport("sit.pt", tensors, {"model": "SiT", **path}, partial(self._usage, model))
 
     def _usage(self, model: StoredModel, out: Path) -> str:
+        """Say how SiT's scripts load an export, or what must be changed in them."""
         seen, heads, path = _sizes(model.tensors), model.arguments.get("heads"), imagenet.path_of(model)
         channels, side, _ = seen["shape"]
         differences = {
@@ -155,21 +154,20 @@ class SiTFamily:
 
 
 def negated(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights of a SiT whose output has the other sign."""
+    """Return the weights of a SiT whose output has the other sign."""
     return {name: -tensor if name in READOUT else tensor for name, tensor in tensors.items()}
 
 
 def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return SiT's arguments, as far as the tensors' shapes reveal them."""
     found = imagenet.sizes_in(tensors, tensors["x_embedder.proj.weight"])
-    return found | {
-        "size": next(
-            (size for size, dims in SIZES.items() if dims == (found["depth"], found["width"])), None
-        ),
-        "unused_channels": len(tensors.get(READOUT[0], ())) == 2 * found["patch"] ** 2 * found["shape"][0],
-    }
+    size = next((size for size, preset in SIZES.items() if preset == (found["depth"], found["width"])), None)
+    doubled = len(tensors.get(READOUT[0], ())) == 2 * found["patch"] ** 2 * found["shape"][0]
+    return found | {"size": size, "unused_channels": doubled}
 
 
 def _refuse_lookalikes(checkpoint: Checkpoint) -> None:
+    """Refuse another project's model that has SiT's tensors, going by its layers, its args and its name."""
     modules, file = {name.partition(".")[0] for name in checkpoint.tensors}, checkpoint.path
     signs = {
         "DiT": str(checkpoint.arguments.get("model")).startswith("DiT"),
@@ -191,7 +189,7 @@ def _refuse_lookalikes(checkpoint: Checkpoint) -> None:
 
 @torch.no_grad()
 def _slope_at_pure_noise(network: Any, model: StoredModel) -> float:
-    """The slope of the velocity against x, or 0 where the two are hardly related, as with random weights."""
+    """Measure the velocity's slope against x. It is 0 if the two are hardly related, as with random weights."""
     network.load_state_dict({name: tensor.float() for name, tensor in model.tensors.items()}, assign=True)
     x = torch.randn(2, *model.arguments["shape"], generator=torch.Generator().manual_seed(0))
     velocity = network(x, torch.ones(2), TensorDict(label=torch.zeros(2, dtype=torch.long), batch_size=[2]))

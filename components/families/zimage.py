@@ -41,12 +41,11 @@ class ZImageFamily:
         shape = (transformer["in_channels"], LATENT_SIDE, LATENT_SIDE)
         sizes = {ours: transformer[theirs] for ours, theirs in CONFIG_NAMES.items()}
         scale, shift = vae["scaling_factor"], vae.get("shift_factor") or 0.0
+        sizes |= {"patch": transformer["all_patch_size"][0], "padding": 32}
         sampler = cafm.make("Euler", steps=50, shift=scheduler["shift"])
         return make_card(
             shape,
-            network=spec_for(
-                "ZImage", shape=shape, **sizes, patch=transformer["all_patch_size"][0], padding=32
-            ),
+            network=spec_for("ZImage", shape=shape, **sizes),
             interpolant=cafm.make("Linear"),
             codec=cafm.make("VAE", model=location, subfolder="vae", scale=scale, shift=shift, flip=False),
             conditioner=cafm.make("Prompts", model=location, width=sizes["text_width"]),
@@ -58,13 +57,11 @@ class ZImageFamily:
         network: Any = model.meta_network()
         prompts, sampling = model.build("conditioner"), model.build("sampling")
         vae, sampler = sampling.decoding(model.build("codec")), SamplerOptions(sampling.sampler)
-        found = {part: model.card[part]["component"] for part in ("codec", "conditioner", "interpolant")}
+        needed = {"codec": "VAE", "conditioner": "Prompts", "interpolant": "Linear"}
+        found = {part: model.card[part]["component"] for part in needed}
         by_channel = found["codec"] == "VAE" and any(isinstance(v, Sequence) for v in (vae.scale, vae.shift))
         obstacles = {
-            **{
-                f"its {part} is {name}": name not in ("VAE", "Prompts", "Linear")
-                for part, name in found.items()
-            },
+            **{f"its {part} is {name}": name != needed[part] for part, name in found.items()},
             f"its patch is {network.patch}": network.patch != 2,
             f"its padding is {network.padding}": network.padding != 32,
             "it was trained to jump in a few steps": sampler.discrete,
@@ -90,37 +87,28 @@ class ZImageFamily:
         )
 
 
-def _configs(
-    copies: dict[str, Path], sizes: dict[str, Any], vae: Any, shift: float
-) -> dict[str, dict[str, Any]]:
+def _configs(copies: dict[str, Path], sizes: dict[str, Any], vae: Any, shift: float) -> dict[str, Any]:
+    """Return the JSON files of an exported pipeline, by their relative paths."""
     diffusers = import_extra("diffusers", "text")
     with torch.device("meta"):
         transformer = diffusers.ZImageTransformer2DModel(**sizes)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=shift)
-    scaling = {
-        "scaling_factor": vae.scale,
-        "shift_factor": vae.shift,
-        "latents_mean": None,
-        "latents_std": None,
-    }
+    vae_config = read_json(copies["vae"] / "config.json")
+    vae_config.update(scaling_factor=vae.scale, shift_factor=vae.shift, latents_mean=None, latents_std=None)
+    encoder = read_json(copies["text_encoder"] / "config.json")["architectures"][0]
+    tokenizer = read_json(copies["tokenizer"] / "tokenizer_config.json")["tokenizer_class"]
     index = {
         "_class_name": "ZImagePipeline",
         "_diffusers_version": diffusers.__version__,
         "scheduler": ["diffusers", type(scheduler).__name__],
-        "text_encoder": [
-            "transformers",
-            read_json(copies["text_encoder"] / "config.json")["architectures"][0],
-        ],
-        "tokenizer": [
-            "transformers",
-            read_json(copies["tokenizer"] / "tokenizer_config.json")["tokenizer_class"],
-        ],
+        "text_encoder": ["transformers", encoder],
+        "tokenizer": ["transformers", tokenizer],
         "transformer": ["diffusers", type(transformer).__name__],
         "vae": ["diffusers", "AutoencoderKL"],
     }
     return {
         "transformer/config.json": json.loads(transformer.to_json_string()),
         "scheduler/scheduler_config.json": json.loads(scheduler.to_json_string()),
-        "vae/config.json": read_json(copies["vae"] / "config.json") | scaling,
+        "vae/config.json": vae_config,
         INDEX: index,
     }

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import cafm
-from cafm.components.networks.layers import Attention, Block, FinalLayer, Norm, geometric_rates, make_norm
+from cafm.components.networks.layers import Attention, Block, FinalLayer, Norm, frequencies, make_norm
 from cafm.components.networks.transformer import Transformer
 from cafm.core.contracts.flow import Output, Prediction
 from cafm.core.network import Carry, Stage, initialize_all
@@ -52,7 +52,8 @@ class JiT(Transformer):
         depth, width, bottleneck = depth or preset[0], width or preset[1], bottleneck or preset[2]
         if not (heads := heads or HEADS.get(width)):
             raise UsageError(f"A JiT of width {width} is no standard size, so JiT.heads must be given.")
-        if (context_start := CONTEXT_START.get(depth) if context_start is None else context_start) is None:
+        context_start = CONTEXT_START.get(depth) if context_start is None else context_start
+        if context_start is None:
             raise UsageError(
                 f"A JiT of depth {depth} is no standard size, so JiT.context_start must be given: "
                 "the first block, counted from 0, that sees the class tokens."
@@ -65,16 +66,14 @@ class JiT(Transformer):
         self.head_size = width // heads
         self.context_start = context_start
         self.scalar = output == "scalar"
-        narrow, widen = (
-            nn.Conv2d(shape[0], bottleneck, patch, patch, bias=False),
-            nn.Conv2d(bottleneck, width, 1),
-        )
-        self.x_embedder = nn.ModuleDict({"proj1": narrow, "proj2": widen})
+        narrow = nn.Conv2d(shape[0], bottleneck, patch, patch, bias=False)
+        self.x_embedder = nn.ModuleDict({"proj1": narrow, "proj2": nn.Conv2d(bottleneck, width, 1)})
         self.in_context_posemb = nn.Parameter(torch.empty(1, context_tokens, width))
         blocks = [
             Block(width, Attention(width, heads, norm), _SwiGLU(width), norm, True) for _ in range(depth)
         ]
-        self.set_blocks(blocks, first_token_only=self.scalar and shortcut)
+        blocks[-1].first_token_only = self.scalar and shortcut
+        self.blocks = nn.ModuleList(blocks)
         if self.scalar:
             last_norm = make_norm(norm, width, eps=torch.finfo(torch.float32).eps)
             self.proj_out = nn.Sequential(last_norm, nn.Linear(width, 1))
@@ -91,7 +90,7 @@ class JiT(Transformer):
         layer: Any
         for layer in self.x_embedder.values():
             h = functional.linear(h, layer.weight.flatten(1), layer.bias)
-        angles = torch.cat(self.position_angles(geometric_rates(self.head_size // 4, t)), dim=1)[:, None]
+        angles = torch.cat(self.position_angles(frequencies(self.head_size // 4, t)), dim=1)[:, None]
         label = condition["label"]
         return h + self.pos_embed, self.conditioning(t, label, *target), angles.cos(), angles.sin(), label
 

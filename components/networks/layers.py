@@ -7,52 +7,65 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 Norm = Literal["rms", "layer"]
-WAVES = 16
+FOURIER_FEATURES = 16
 
 
 def make_norm(kind: Norm, width: int, weight: bool = False, eps: float = 1e-6) -> nn.Module:
+    """Build an RMSNorm or a LayerNorm without a bias, with a learned scale if `weight` is set."""
     if kind == "rms":
         return RMSNorm(width, eps, elementwise_affine=weight)
     return nn.LayerNorm(width, eps, elementwise_affine=weight, bias=False)
 
 
 class RMSNorm(nn.RMSNorm):
-    """Computed in at least float32, whatever the precision of the matrix products around it."""
+    """RMSNorm in at least float32, whatever the precision of the matrix products around it."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
 
 
-def geometric_rates(count: int, like: Tensor) -> Tensor:
-    """10000^(−i/count) for i below count."""
+def frequencies(count: int, like: Tensor) -> Tensor:
+    """Return 10000^(−i/count) for i below `count`, with the type and the device of `like`."""
     return 10000 ** -(torch.arange(count, device=like.device, dtype=like.dtype) / count)
 
 
-def waves(t: Tensor) -> Tensor:
-    """(B, WAVES): sines and cosines of t, at rates spaced geometrically from 1 to 30."""
-    angles = t[:, None] * torch.logspace(0, 1, WAVES // 2, base=30, dtype=t.dtype, device=t.device)
+def fourier_features(t: Tensor) -> Tensor:
+    """Return sines and cosines (B, FOURIER_FEATURES) of t (B,), at frequencies from 1 to 30."""
+    angles = t[:, None] * torch.logspace(0, 1, FOURIER_FEATURES // 2, base=30, dtype=t.dtype, device=t.device)
     return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
 def modulate(h: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """Return h · (1 + scale) + shift, as in adaptive layer norm."""
     return torch.addcmul(shift, h, 1 + scale)
 
 
 def modulation(width: int, parts: int) -> nn.Sequential:
+    """Build the layer that turns a conditioning vector into `parts` shifts, scales and gates."""
     return nn.Sequential(nn.SiLU(), nn.Linear(width, parts * width))
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Attend with query, key and value (B, tokens, heads, head size), and return (B, tokens, width)."""
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
+
+
 class TimeEmbedder(nn.Module):
+    """Embeds times (B,) as (B, width), by an MLP on their sines and cosines."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
 
     def forward(self, time: Tensor) -> Tensor:
-        angles = time[:, None] * geometric_rates(128, time)
+        angles = time[:, None] * frequencies(128, time)
         return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=1))
 
 
 class LabelEmbedder(nn.Module):
+    """Embeds class numbers (B,) as (B, width). The last row stands for "no class"."""
+
     def __init__(self, classes: int, width: int) -> None:
         super().__init__()
         self.embedding_table = nn.Embedding(classes + 1, width)
@@ -62,6 +75,8 @@ class LabelEmbedder(nn.Module):
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention, optionally with QK norm and a rotary embedding."""
+
     def __init__(self, width: int, heads: int, head_norm: Norm | None) -> None:
         super().__init__()
         self.heads = heads
@@ -71,6 +86,7 @@ class Attention(nn.Module):
         self.proj = nn.Linear(width, width)
 
     def forward(self, h: Tensor, rotation: tuple[Tensor, ...], first_token_only: bool) -> Tensor:
+        """Attend within h (B, tokens, W). With `first_token_only`, only the first token has a query."""
         if first_token_only:
             sizes = [h.shape[-1], 2 * h.shape[-1]]
             weights, biases = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
@@ -82,10 +98,7 @@ class Attention(nn.Module):
         q, k = self.q_norm(q), self.k_norm(k)
         if rotation:
             q, k = _rotate(q, *rotation), _rotate(k, *rotation)
-        mixed = functional.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        )
-        return self.proj(mixed.transpose(1, 2).flatten(2))
+        return self.proj(attend(q, k, v))
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -95,9 +108,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """
     cos, sin = cos[: x.shape[1], :, None], sin[: x.shape[1]]
     halves = x.unflatten(-1, (-1, 2)).mT.contiguous()
-    return (
-        torch.addcmul(halves * cos, halves.flip(-2), torch.stack([-sin, sin], dim=2)).flatten(-2).to(x.dtype)
-    )
+    rotated = torch.addcmul(halves * cos, halves.flip(-2), torch.stack([-sin, sin], dim=2))
+    return rotated.flatten(-2).to(x.dtype)
 
 
 class Block(nn.Module):
@@ -113,7 +125,7 @@ class Block(nn.Module):
         self.first_token_only = False  # all that a discriminator reads of its last block
 
     def forward(self, h: Tensor, c: Tensor, *rest: Tensor) -> Tensor:
-        """h (B, tokens, W) and c (B, W), perhaps followed by a rotary embedding's cosines and sines."""
+        """Transform h (B, tokens, W) under c (B, W). `rest` may begin with a rotary embedding's cos and sin."""
         shift1, scale1, gate1, shift2, scale2, gate2 = self.adaLN_modulation(c)[:, None].chunk(6, dim=-1)
         attended = self.attn(modulate(self.norm1(h), shift1, scale1), rest[:2], self.first_token_only)
         h = torch.addcmul(h[:, :1] if self.first_token_only else h, gate1, attended)
@@ -121,6 +133,8 @@ class Block(nn.Module):
 
 
 class FinalLayer(nn.Module):
+    """Maps tokens to output patches, after an adaptive norm."""
+
     def __init__(self, width: int, outputs: int, norm: Norm, norm_weight: bool) -> None:
         super().__init__()
         self.norm_final = make_norm(norm, width, norm_weight)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import cafm
-from cafm.components.networks.layers import WAVES, Norm, make_norm, waves
+from cafm.components.networks.layers import FOURIER_FEATURES, Norm, fourier_features, make_norm
 from cafm.core.contracts.flow import Output, Prediction
 from cafm.core.generator import FLOOR
 from cafm.core.network import Carry, Stage, StagedNetwork
@@ -40,9 +40,9 @@ class MLP(StagedNetwork):
         self.prediction = prediction
         self.output_shape = shape if output == "field" else ()
         self.input_layer = nn.Linear(math.prod(shape), width)
-        self.time_embedding = nn.Linear(WAVES, width)
+        self.time_embedding = nn.Linear(FOURIER_FEATURES, width)
         self.label_embedding = nn.Embedding(classes + 1, width)
-        self.span_embedding = nn.Linear(WAVES, width, bias=False) if target_time else None
+        self.span_embedding = nn.Linear(FOURIER_FEATURES, width, bias=False) if target_time else None
         self.blocks = nn.ModuleList(_Block(width, norm) for _ in range(depth))
         self.norm = make_norm(norm, width)
         self.readout_layer = nn.Linear(width, math.prod(self.output_shape))
@@ -53,9 +53,9 @@ class MLP(StagedNetwork):
         return [self._embed, *self.blocks, self._read]
 
     def _embed(self, x: Tensor, t: Tensor, condition: TensorDict, *target: Tensor) -> Carry:
-        c = self.time_embedding(waves(t)) + self.label_embedding(condition["label"])
+        c = self.time_embedding(fourier_features(t)) + self.label_embedding(condition["label"])
         if self.span_embedding:
-            c = c + self.span_embedding(waves(t - target[0]))
+            c = c + self.span_embedding(fourier_features(t - target[0]))
         return self.input_layer(x.flatten(1)).to(x.dtype), c
 
     def _read(self, h: Tensor, c: Tensor) -> Tensor:

@@ -57,13 +57,15 @@ class SiT(Transformer):
         norm = norm or ("rms" if self.scalar else "layer")
         self.x_embedder = nn.ModuleDict({"proj": nn.Conv2d(shape[0], width, patch, patch)})
         blocks = [Block(width, Attention(width, heads, None), _MLP(width), norm, False) for _ in range(depth)]
-        self.set_blocks(blocks, first_token_only=self.scalar and shortcut)
+        blocks[-1].first_token_only = self.scalar and shortcut
+        self.blocks = nn.ModuleList(blocks)
         self.final_layer: nn.Module
         if self.scalar:
             self.dis_embed = nn.Parameter(torch.empty(width))
             self.final_layer = nn.Sequential(make_norm(norm, width), nn.Linear(width, 1, bias=False))
         else:
-            self.final_layer = FinalLayer(width, patch**2 * shape[0] * (1 + unused_channels), norm, False)
+            channels = 2 * shape[0] if unused_channels else shape[0]
+            self.final_layer = FinalLayer(width, patch**2 * channels, norm, False)
         initialize_all(self)
 
     def stages(self) -> Sequence[Stage]:
@@ -80,7 +82,8 @@ class SiT(Transformer):
     def _read(self, h: Tensor, c: Tensor) -> Tensor:
         if self.scalar:
             return self.final_layer(h[:, 0])[:, 0]
-        return -self.unpatchify(self.final_layer(h, c))[:, : self.channels]  # its velocity is by τ = 1 − t
+        output = self.unpatchify(self.final_layer(h, c))
+        return -output[:, : self.channels]  # SiT predicts the derivative by its own time, 1 − t
 
 
 class _MLP(nn.Module):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import cafm
-from cafm.components.networks.layers import RMSNorm
+from cafm.components.networks.layers import RMSNorm, attend
 from cafm.core.contracts.flow import Output
 from cafm.core.network import Carry, Stage, StagedNetwork, as_carry, initialize_all
 from cafm.utils.errors import import_extra, require
@@ -79,7 +79,7 @@ class ZImage(StagedNetwork):
         self.axes, self.theta, self.time_scale = tuple(axes), theta, time_scale
         self.scalar = output == "scalar"
         self._grid(shape)
-        given = locals()
+        given = locals()  # the constructor's arguments
         self.config = {theirs: given[ours] for ours, theirs in CONFIG_NAMES.items()}
         self.config |= {"in_channels": shape[0], "n_kv_heads": heads, "all_patch_size": [patch]}
         parts = import_extra("diffusers", "text").ZImageTransformer2DModel(**self.config)
@@ -140,16 +140,24 @@ class ZImage(StagedNetwork):
         h = torch.cat([h.to(x.dtype), self.x_pad_token.expand(len(x), extra, -1)], dim=1)
 
         index, attended = torch.arange(rows * columns, device=x.device), refined["attended"]
-        places = torch.broadcast_tensors(attended.sum(1, keepdim=True) + 1, index // columns, index % columns)
-        rotation = self._rotation(functional.pad(torch.stack(places, dim=-1), (0, 0, 0, extra)))
+        positions = torch.broadcast_tensors(
+            attended.sum(1, keepdim=True) + 1, index // columns, index % columns
+        )
+        rotation = self._rotation(functional.pad(torch.stack(positions, dim=-1), (0, 0, 0, extra)))
         c = self.t_embedder((1 - t) * self.time_scale).to(x.dtype)  # it was trained with time reversed
         return h, rotation, c, refined["caption"], attended, refined["rotation"]
 
     def _join(
-        self, h: Tensor, rotation: Tensor, c: Tensor, caption: Tensor, attended: Tensor, its_rotation: Tensor
+        self,
+        h: Tensor,
+        rotation: Tensor,
+        c: Tensor,
+        caption: Tensor,
+        attended: Tensor,
+        caption_rotation: Tensor,
     ) -> Carry:
         mask = functional.pad(attended, (h.shape[1], 0), value=True)
-        return torch.cat([h, caption], dim=1), torch.cat([rotation, its_rotation], dim=1), c, mask
+        return torch.cat([h, caption], dim=1), torch.cat([rotation, caption_rotation], dim=1), c, mask
 
     def _read(
         self, h: Tensor, rotation: Tensor, c: Tensor, mask: Tensor, attended: Tensor, *rest: Tensor
@@ -161,15 +169,19 @@ class ZImage(StagedNetwork):
     def _grid(self, shape: Sequence[int]) -> tuple[int, int]:
         height, width = shape[-2:]
         require(
-            height % self.patch == width % self.patch == 0,
+            height % self.patch == 0 and width % self.patch == 0,
             f"ZImage.patch = {self.patch} does not divide the samples' {height} × {width}.",
         )
         return height // self.patch, width // self.patch
 
-    def _rotation(self, places: Tensor) -> Tensor:
-        """Places (B, L, 3) → cosines and sines (B, L, 1, head size / 2, 2)."""
-        exponents = (torch.arange(0, n, 2, dtype=torch.float64, device=places.device) / n for n in self.axes)
-        angles = torch.cat([places[..., i, None] * self.theta**-e for i, e in enumerate(exponents)], dim=-1)
+    def _rotation(self, positions: Tensor) -> Tensor:
+        """Turn positions (B, L, 3) into cosines and sines (B, L, 1, head size / 2, 2)."""
+        exponents = (
+            torch.arange(0, n, 2, dtype=torch.float64, device=positions.device) / n for n in self.axes
+        )
+        angles = torch.cat(
+            [positions[..., i, None] * self.theta**-e for i, e in enumerate(exponents)], dim=-1
+        )
         return torch.stack([angles.cos(), angles.sin()], dim=-1)[:, :, None].to(self.x_pad_token.dtype)
 
     def initialize(self, name: str, tensor: Tensor) -> None:
@@ -183,13 +195,13 @@ class ZImage(StagedNetwork):
             nn.init.kaiming_uniform_(tensor, a=math.sqrt(5))  # as nn.Linear does
 
     def example_condition(self, count: int) -> TensorDict:
-        """For `cafm.check`: captions of unequal lengths."""
+        """Make captions of unequal lengths, for `cafm.check`."""
         mask = torch.arange(count) <= torch.arange(count)[:, None]
         return TensorDict(text=torch.randn(count, count, self.text_width), mask=mask, batch_size=[count])
 
 
 def _adapted(blocks: nn.ModuleList, arguments: Any) -> nn.ModuleList:
-    """diffusers' blocks, made to take the carry."""
+    """Make diffusers' blocks take the carry. `arguments` is a hook that picks a block's inputs from it."""
     block: Any
     for block in blocks:
         block.layer_id = arguments.__name__  # unused by the block; equal blocks are traced once
@@ -230,18 +242,12 @@ class _RealRotary:
             query, key = attention.norm_q(query), attention.norm_k(key)
         query, key = (_rotate(x, freqs_cis).to(value.dtype) for x in (query, key))
         mask = None if attention_mask is None else attention_mask[:, None, None]
-        return attention.to_out[0](_attend(query, key, value, mask))
+        return attention.to_out[0](attend(query, key, value, mask))
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     (real, imaginary), (cos, sin) = x.unflatten(-1, (-1, 2)).unbind(-1), rotation.unbind(-1)
     return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1).flatten(-2)
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Each (B, L, heads, head size) → (B, L, width)."""
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
 
 
 class _AttentionPool(nn.Module):
@@ -263,6 +269,6 @@ class _AttentionPool(nn.Module):
             layers[f"proj_{name}"](x).unflatten(-1, (self.heads, -1))
             for name, x in zip("qkv", (self.norm(seed), tokens, tokens), strict=True)
         )
-        h = seed + layers["proj_o"](_attend(layers["q_norm"](query), layers["k_norm"](key), value))
+        h = seed + layers["proj_o"](attend(layers["q_norm"](query), layers["k_norm"](key), value))
         h = h + self.mlp(self.norm(h))
         return self.proj(self.norm(h))[:, 0, 0]

@@ -1,4 +1,4 @@
-"""What the adversarial objectives share: from a contest to one player's losses."""
+"""What CAFM and AFM share: turning logits and regularizers into one player's losses."""
 
 import re
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ _GAP_NAMES = [f"logit_gap/t{i / TIME_BINS:.2f}-{(i + 1) / TIME_BINS:.2f}" for i 
 
 
 class Adversarial:
+    """The base of the adversarial objectives."""
+
     def __init__(self, contrastive: Contrastive, regularizers: Sequence[Regularizer]) -> None:
         self.contrastive = contrastive
         self.regularizers = {_term_name(regularizer): regularizer for regularizer in regularizers}
@@ -33,9 +35,10 @@ class Adversarial:
                 and hasattr(regularizer, "weight"),
                 f"{type(regularizer).__name__} needs a weight, and a player: 'generator' or 'discriminator'.",
             )
-        self.loss_by_chance = float(contrastive.discriminator(torch.zeros(2), torch.zeros(2)))
+        self.chance_loss = float(contrastive.discriminator(torch.zeros(2), torch.zeros(2)))
 
-    def settle(self, player: str, contest: Contest, t: Tensor, step: int) -> Losses:
+    def losses(self, player: str, contest: Contest, t: Tensor, step: int) -> Losses:
+        """Return the player's adversarial and regularizing terms, with statistics of the logits at times t (B,)."""
         real, fake = contest.logits
         terms = {"adversarial": getattr(self.contrastive, player)(real, fake)}
         for name, regularizer in self.regularizers.items():
@@ -44,13 +47,13 @@ class Adversarial:
         with torch.no_grad():
             statistics = dict(zip(("logit_real", "logit_fake"), contest.logits.mean(1), strict=True))
             if player == DISCRIMINATOR:
-                statistics[ADVANTAGE] = self.loss_by_chance - terms["adversarial"]
+                statistics[ADVANTAGE] = self.chance_loss - terms["adversarial"]
                 statistics.update(zip(_GAP_NAMES, _mean_by_time(real - fake, t), strict=True))
         return Losses(terms, statistics)
 
 
 def _mean_by_time(values: Tensor, t: Tensor) -> Tensor:
-    """NaN for an empty bin, which the logs skip."""
+    """Average `values` (B,) in each bin of time. An empty bin gives NaN, which the logs skip."""
     bins = (t * TIME_BINS).long().clamp(max=TIME_BINS - 1)
     members = bins == torch.arange(TIME_BINS, device=t.device)[:, None]
     return (members * values).sum(1) / members.sum(1)

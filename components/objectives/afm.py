@@ -50,9 +50,8 @@ class AFM(Adversarial, nn.Module):
         s, t, condition = batch.t, batch.target, batch.condition
         assert t is not None
         x_s, _ = interpolate(generator.interpolant, batch.x, batch.noise, s)
-        real, _ = interpolate(
-            generator.interpolant, batch.x, batch.noise_scale * torch.randn_like(batch.noise), t
-        )
+        fresh_noise = batch.noise_scale * torch.randn_like(batch.noise)
+        real, _ = interpolate(generator.interpolant, batch.x, fresh_noise, t)
         with torch.set_grad_enabled(player == GENERATOR):
             move = per_sample(t - s, x_s) * generator(x_s, s, condition, t)
         fake = x_s + move
@@ -61,20 +60,18 @@ class AFM(Adversarial, nn.Module):
 
         def score(candidates: Tensor) -> Tensor:
             count, first = len(candidates), slice(candidates.shape[1])
-            logits = discriminator(
-                candidates.flatten(0, 1), t[first].repeat(count), condition[first].repeat(count)
-            )
-            return logits.to(t.dtype).view(count, -1)
+            inputs = candidates.flatten(0, 1), t[first].repeat(count), condition[first].repeat(count)
+            return discriminator(*inputs).to(t.dtype).view(count, -1)
 
         candidates = torch.stack([real, fake])
         logits = score(candidates)
         span = (s - t).clamp(min=SHORTEST_SPAN)
         contest = Contest(candidates, logits, logits.sum(0), -move / per_sample(span, move), span, score)
-        return self.settle(player, contest, t, step)
+        return self.losses(player, contest, t, step)
 
 
 class GradientNormalizer(nn.Module):
-    """g → g / (√m + 1e-8), where m is a running mean of numel(g)·Σg² that advances once a step.
+    """Divides a gradient g by √m + 1e-8, where m is an EMA of numel(g)·Σg² that advances once a step.
 
     A micro-batch cannot wait for the later ones, so its own value stands in for the current step's mean.
     """
@@ -90,6 +87,7 @@ class GradientNormalizer(nn.Module):
         self.register_buffer("pending", torch.zeros(2))
 
     def for_step(self, step: int) -> Callable[[Tensor], Tensor]:
+        """Advance the EMA if `step` is a new one, and return the hook that normalizes a gradient."""
         if step != self.step:
             total, count = self.pending
             self.mean.lerp_(torch.where(count > 0, total / count, self.mean), 1 - self.decay)

@@ -59,4 +59,4 @@ class CAFM(Adversarial):
             return discriminator(x_t[first], t[first], condition[first], others).logits
 
         contest = Contest(candidates, logits, potential, fake, torch.ones_like(t), rescore)
-        return self.settle(player, contest, t, step)
+        return self.losses(player, contest, t, step)
