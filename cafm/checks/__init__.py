@@ -7,7 +7,6 @@ from typing import Any
 from cafm.checks import flow, options, pipeline, training
 from cafm.checks.expect import ContractError
 from cafm.core.contracts import SUPPLIED
-from cafm.core.contracts import options as declared
 from cafm.core.registry import Component, components, find
 from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
