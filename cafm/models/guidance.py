@@ -9,7 +9,7 @@ from cafm.models.sampling import Sampling
 
 
 class GuidedField:
-    """Applies classifier-null guidance to a generator.
+    """Applies classifier-free guidance to a generator.
 
     `empty` is the empty condition for the same samples. Unguided sampling needs none. Where guidance acts,
     both conditions go through the network as one batch of twice the size, if their shapes allow that.

@@ -27,7 +27,8 @@ class FakeGPU(TorchDispatchMode):
         super().__init__()
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.storages, self.held, self.peak = set(), 0, 0
-        self.kept = [_answer_for_the_driver(), _choose_attention_kernels()]
+        _answer_for_the_driver()
+        self.kept = _choose_attention_kernels()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -79,7 +80,7 @@ def _as_numbers(index):
 
 
 def _answer_for_the_driver():
-    """Replace the few calls that would ask CUDA's driver. The result must be kept alive."""
+    """Replace the few calls that would ask CUDA's driver."""
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(..., device=) then copies through the dispatcher
     torch.cuda._lazy_init = lambda: None
@@ -103,7 +104,7 @@ def _answer_for_the_driver():
     table = Table(*Table.from_address(pointer.value - header * word))
     table[header + has_primary_context] = table[header + is_built]
     pointer.value = ctypes.addressof(table) + header * word
-    return table
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # torch still uses it after Python has shut down
 
 
 def _choose_attention_kernels():

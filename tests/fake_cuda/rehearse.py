@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from tensordict import NonTensorStack, TensorDict
 import cafm
 from cafm.config.config import Config
 from cafm.core.registry import find, spec_of
+from cafm.models import integrity
 from cafm.parallel.world import World
 from cafm.training.experiment import assemble
 from cafm.training.memory import estimate
@@ -104,6 +106,8 @@ def main(file, pipeline, inception):
     expected = estimate(build(two_passes), ranks=1)
     plain, traced = (build(two_passes, f"Execution.compile={on}") for on in (False, True))
     torch.compile = lambda graph, **_: lambda *tensors: graph(*tensors)  # what Inductor would be given
+    # The fake GPU is a dispatch mode, which other threads do not see.
+    integrity.ThreadPoolExecutor = lambda _: nullcontext(SimpleNamespace(map=map))
     with FakeGPU() as gpu:
         model, peak = train(plain, gpu)
         scores = sample_and_score(model, inception)
