@@ -34,6 +34,7 @@ class Pixels:
     flip: bool = False
 
     incidental = ("flip",)
+    for_arrays = "Standardized"
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
         return sample_shape
@@ -41,9 +42,9 @@ class Pixels:
     def compress(self, x: Tensor) -> Tensor:
         return x
 
-    def encode(self, compressed: Tensor) -> Tensor:
+    def encode(self, compressed: Tensor, mirrored: Tensor | None = None) -> Tensor:
         x = _to_floats(compressed)
-        return _random_choice(x, x.flip(-1)) if self.flip else x
+        return _choose(x, x.flip(-1), mirrored) if self.flip else x
 
     def decode(self, x: Tensor) -> Tensor:
         return x
@@ -127,17 +128,17 @@ class VAE:
         x = _to_floats(x)
         return torch.stack([self._posterior(view) for view in ([x, x.flip(-1)] if self.flip else [x])], dim=1)
 
-    def encode(self, compressed: Tensor) -> Tensor:
+    def encode(self, compressed: Tensor, mirrored: Tensor | None = None) -> Tensor:
         if not self.flip:
             return self._sample_latents(compressed[:, 0])
         require(
             compressed.shape[1] > 1, "These latents were packed without mirror images. Set VAE.flip=False."
         )
-        return self._sample_latents(_random_choice(*compressed.unbind(1)))
+        return self._sample_latents(_choose(compressed[:, 0], compressed[:, 1], mirrored))
 
-    def compress_and_encode(self, x: Tensor) -> Tensor:
+    def compress_and_encode(self, x: Tensor, mirrored: Tensor | None = None) -> Tensor:
         """Compute `encode(compress(x))`, with the same random numbers, in one pass through the encoder."""
-        return self._sample_latents(self._posterior(Pixels(self.flip).encode(x)))
+        return self._sample_latents(self._posterior(Pixels(self.flip).encode(x, mirrored)))
 
     def decode(self, x: Tensor) -> Tensor:
         pixels = x[0, 0].numel() * self._geometry[1] ** 2
@@ -261,7 +262,8 @@ def _to_floats(x: Tensor) -> Tensor:
     return x.float() / 127.5 - 1 if x.dtype == torch.uint8 else x.float()
 
 
-def _random_choice(first: Tensor, second: Tensor) -> Tensor:
-    """Choose for each sample one of the two at random."""
-    chosen = torch.rand(len(first), device=first.device) < 0.5
-    return torch.where(per_sample(chosen, first), second, first)
+def _choose(plain: Tensor, mirror: Tensor, mirrored: Tensor | None) -> Tensor:
+    """Take the mirror image of the samples that `mirrored` (B,) marks, by default of a random half."""
+    if mirrored is None:
+        mirrored = torch.rand(len(plain), device=plain.device) < 0.5
+    return torch.where(per_sample(mirrored, plain), mirror, plain)

@@ -11,16 +11,25 @@ from PIL import Image
 from tensordict import TensorDict
 
 import cafm
-from cafm.core.contracts.data import Batches, Cursor, DataInfo
+from cafm.core.contracts.data import Batches, Cursor, DataInfo, Field, LatentForm, Latents
 from cafm.data import images
 from cafm.data.batches import CorruptionCounter, Feed, collate
 from cafm.data.buckets import Size, bucket_sizes, nearest
 from cafm.data.digest import content_digest, stream_identities
+from cafm.data.fields import Request, for_bucket, packed_field, parse_requests
 from cafm.data.index import Index
 from cafm.data.indexed import IndexedBatches
 from cafm.data.locate import BUILT_IN, Location, locate
 from cafm.data.records import Record
-from cafm.data.samples import Decoder, Sample, has_caption, payload_of, raw_label, unless_corrupt
+from cafm.data.samples import (
+    Decoder,
+    Sample,
+    describe_field,
+    has_caption,
+    payload_of,
+    raw_label,
+    unless_corrupt,
+)
 from cafm.data.streams import StreamFeed, stream_records
 from cafm.data.workers import default_workers
 from cafm.utils.errors import Unreadable, UsageError, require
@@ -40,6 +49,8 @@ class Shards:
     captions: whether batches have "text"; by default, if there are captions and no labels.
     max_corrupt: the share of corrupt samples beyond which the run stops.
     buckets: keep aspect ratios, at the area size². Packed shards keep them if they were packed so.
+    fields: further members of each sample for the conditioner, such as ["mask", "depth:image"].
+    latents: the form in which the arrays hold latents of the run's VAE, if another program computed them.
     """
 
     adjustable = ("workers", "max_corrupt")
@@ -55,6 +66,8 @@ class Shards:
         captions: bool | None = None,
         max_corrupt: float = 0.01,
         buckets: bool = False,
+        fields: Sequence[str] = (),
+        latents: LatentForm | None = None,
     ) -> None:
         require(size is None or size > 0, f"Shards.size must be positive, not {size}.")
         require(min(classes or 0, workers or 0) >= 0, "Shards.classes and Shards.workers cannot be negative.")
@@ -62,6 +75,8 @@ class Shards:
         self.path, self.size, self.classes, self.channels = path, size, classes, channels
         self.workers = default_workers() if workers is None else workers
         self.captions, self.max_corrupt, self.buckets = captions, max_corrupt, buckets
+        self.requests, self.latents = parse_requests(fields), latents
+        require(not (latents and buckets), "Latents from another program cannot be sorted into buckets.")
         self.name = shown(path) if isinstance(path, str) else "DATA"
 
     @cached_property
@@ -80,6 +95,10 @@ class Shards:
             buckets=tuple(self._sizes),
             digest=self._digest(),
             empty_classes=self._empty_classes(decoder.classes),
+            floats=decoder.dtype != "uint8" and not (manifest and manifest.codec),
+            arrays=manifest.arrays if manifest and not self.latents else None,
+            latents=Latents(self.latents, self.size) if self.latents else None,
+            fields={request.name: field for request, field in decoder.fields},
         )
 
     def batches(self, cursor: Cursor) -> Batches:
@@ -175,8 +194,16 @@ class Shards:
         stride = 1
         if manifest and manifest.codec:  # the first sample's latents have the proportions of one bucket
             stride = self._sizes[int(nearest(self._sizes, rows, columns))][0] // rows
-        shapes = ((*leading, height // stride, width // stride) for height, width in self._sizes)
-        return [replace(first, shape=shape, crop=True, bucketed=True) for shape in shapes]
+        return [
+            replace(
+                first,
+                shape=(*leading, height // stride, width // stride),
+                crop=True,
+                bucketed=True,
+                fields=[(r, for_bucket(field, self._sizes[0], (height, width))) for r, field in first.fields],
+            )
+            for height, width in self._sizes
+        ]
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -187,7 +214,14 @@ class Shards:
         require(captioned or not self.captions, f"{self.name} has no captions. Add them with `cafm pack`.")
         captions = captioned and not classes if self.captions is None else self.captions
         shape, dtype = self._stored_form(records)
-        if manifest and self.size:
+        raw = bool(self.latents or (manifest and manifest.arrays))
+        if raw:
+            require(
+                self.latents or not (self.size or self.channels),
+                f"{self.name} holds arrays, not images, so Shards.size and Shards.channels must be None. "
+                "If they are a VAE's latents, give their form as Shards.latents.",
+            )
+        elif manifest and self.size:
             require(
                 len(set(manifest.shape[1:])) < 2,
                 f"{self.name} holds oblong images, but the run's size is {self.size}. "
@@ -201,8 +235,9 @@ class Shards:
         if dtype == "uint8" and len(shape) == 3:
             shape = (self.channels or shape[0], self.size or shape[1], self.size or shape[2])
         require(
-            len(shape) in (1, 3) or (manifest and manifest.codec),
-            f"{self.name} holds arrays of shape {shape}. Latents need their manifest.json.",
+            len(shape) in (1, 3) or raw or (manifest and manifest.codec),
+            f"{self.name} holds arrays of shape {shape}. Latents need their manifest.json, or Shards.latents "
+            "if another program computed them. Read other arrays with `cafm pack --raw`.",
         )
         features = bool(captions and manifest and manifest.conditioner)
         presumed = not (manifest or self._indexed or classes)
@@ -216,7 +251,18 @@ class Shards:
             features=features,
             presumed_unlabelled=presumed and self.classes is None and self._location.remote,
             presumed_uncaptioned=presumed and self.captions is None and not captioned,
+            raw=raw,
+            fields=[(request, self._field(request, records, shape, dtype)) for request in self.requests],
         )
+
+    def _field(
+        self, request: Request, records: Sequence[Record], shape: tuple[int, ...], dtype: str
+    ) -> Field:
+        """Take a field's kind, shape and type from the manifest, or else from the first samples."""
+        if manifest := self._location.manifest:
+            return packed_field(request, manifest.fields, self.name)
+        target = (shape[1], shape[2]) if dtype == "uint8" and len(shape) == 3 else None
+        return describe_field(request, records, target, self.name)
 
     def _has_captions(self, records: Sequence[Record]) -> bool:
         if manifest := self._location.manifest:
@@ -245,6 +291,9 @@ class Shards:
 
     def _stored_form(self, records: Sequence[Record]) -> tuple[tuple[int, ...], str]:
         """Find the shape and type of the first readable sample, in colour if any of the others is."""
+        manifest = self._location.manifest
+        if manifest and manifest.arrays:
+            return manifest.shape, manifest.arrays.dtype
         forms, reason = [], ""
         for record in records:
             try:
@@ -252,10 +301,16 @@ class Shards:
             except Unreadable as error:
                 reason = f"{record.name}: {error}"
                 continue
+            if self.latents:
+                require(
+                    isinstance(x, np.ndarray) and x.dtype.kind == "f" and not (manifest and manifest.codec),
+                    f"Shards.latents is for arrays of floats from another program, unlike {self.name}.",
+                )
+                return np.asarray(x).shape, "float32"
             x = images.from_array(x) if isinstance(x, np.ndarray) and images.is_picture(x) else x
             x = images.to_array(x, len(x.getbands())) if isinstance(x, Image.Image) else x
             forms.append((x.shape, x.dtype.name))
-            if self._location.manifest or x.shape[:1] != (1,):
+            if manifest or x.shape[:1] != (1,):
                 return forms[-1]
         require(forms, f"None of the first samples in {self.name} can be read. {reason}.")
         return forms[0]

@@ -10,8 +10,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from cafm.data.locate import BUILT_IN
 from cafm.data.manifest import NAME, Manifest, Shard
+from cafm.data.npy import array_bytes
 from cafm.data.order import permutation
-from cafm.data.samples import array_bytes
 from cafm.data.tars import END, write_record
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")

@@ -53,6 +53,9 @@ def collate(samples: Sequence[Sample]) -> WorkerBatch:
     if features := [sample.features for sample in samples if sample.features is not None]:
         tensors["features"] = pad_sequence(features, batch_first=True)
         tensors["tokens"] = torch.tensor([len(tokens) for tokens in features])
+    further = [sample.fields for sample in samples if sample.fields]
+    for name in further[0] if further else ():
+        tensors[name] = torch.from_numpy(np.array([values[name] for values in further]))
     return WorkerBatch(tensors, [sample.text for sample in samples if sample.text is not None])
 
 

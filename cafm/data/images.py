@@ -12,6 +12,9 @@ from cafm.data.bit_depth import high_depth_values
 from cafm.data.ranges import BYTES, Scaling, quantize
 from cafm.utils.errors import Unreadable
 
+Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of an image's sides
+
+WHOLE: Box = (0, 0, 1, 1)
 MAX_PIXELS = 100_000_000
 FULL_SCALE = Scaling()  # for a single file, which is assumed to use all of its bits
 # Listed, because Pillow would otherwise hand PostScript in a file called .jpg to Ghostscript.
@@ -43,6 +46,27 @@ def open_image(data: bytes) -> Image.Image | np.ndarray:
             return values
         ImageOps.exif_transpose(image, in_place=True)
         return _opaque(image)
+
+
+def stored_values(data: bytes, palette: bool, few_colours: int) -> tuple[np.ndarray, bool]:
+    """Decode a file's own values, upright and as (C, H, W), and tell whether they vary smoothly.
+
+    They do in a JPEG, and in any image with more than `few_colours` that is not 8-bit grey. With `palette`,
+    such an image gives its indices.
+    """
+    with _opened(data) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        smooth = image.format in ("JPEG", "MPO")
+        if (values := high_depth_values(image, data)) is not None:
+            smooth = values.dtype.kind == "f"
+        else:
+            ImageOps.exif_transpose(image, in_place=True)
+            kept = image.mode in ("L", "LA", "RGB", "RGBA") or (palette and image.mode == "P")
+            plain = image if kept else image.convert("L" if image.mode == "1" else "RGB")
+            smooth = smooth or (plain.mode not in ("L", "P") and not plain.getcolors(few_colours))
+            values = np.asarray(plain)
+    return np.atleast_3d(values).transpose(2, 0, 1), smooth
 
 
 def upright_size(data: bytes) -> tuple[int, int]:
@@ -90,14 +114,36 @@ def center_crop(image: Image.Image, size: int) -> Image.Image:
     """Scale and crop as ADM does (Dhariwal and Nichol, 2021), and as public ImageNet models were trained."""
     if image.size == (size, size):
         return image
-    while min(image.size) >= 2 * size:
-        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-    scale = size / min(image.size)
-    width, height = round(image.width * scale), round(image.height * scale)
-    if width * height > MAX_PIXELS:
-        raise Unreadable(f"it is so narrow that scaling it would exceed {MAX_PIXELS:,} pixels")
+    *halvings, (width, height) = _scaling_steps(image.size, size)
+    for halved in halvings:
+        image = image.resize(halved, Image.Resampling.BOX)
     left, top = (width - size) // 2, (height - size) // 2
     return image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + size, top + size))
+
+
+def _scaling_steps(sides: tuple[int, int], size: int) -> list[tuple[int, int]]:
+    """List the widths and heights through which ADM brings the shorter side to `size`."""
+    steps = []
+    while min(sides) >= 2 * size:
+        steps.append(sides := (sides[0] // 2, sides[1] // 2))
+    scale = size / min(sides)
+    width, height = round(sides[0] * scale), round(sides[1] * scale)
+    if width * height > MAX_PIXELS:
+        raise Unreadable(f"it is so narrow that scaling it would exceed {MAX_PIXELS:,} pixels")
+    return [*steps, (width, height)]
+
+
+def kept_box(image: Image.Image, height: int, width: int, bucketed: bool) -> Box:
+    """Return the part of an image that `fit` keeps."""
+    if image.size == (width, height):
+        return WHOLE
+    if not bucketed:
+        across, down = _scaling_steps(image.size, height)[-1]
+        left, top = (across - height) // 2, (down - height) // 2
+        return left / across, top / down, (left + height) / across, (top + height) / down
+    ratio = width * image.height / (height * image.width)
+    x_margin, y_margin = (1 - min(1, ratio)) / 2, (1 - min(1, 1 / ratio)) / 2
+    return x_margin, y_margin, 1 - x_margin, 1 - y_margin
 
 
 def fit(image: Image.Image, height: int, width: int, bucketed: bool) -> Image.Image:

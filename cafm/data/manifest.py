@@ -1,18 +1,21 @@
 """The file that describes a folder of shards."""
 
 import json
+import math
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from cafm.core.contracts.data import ArrayInfo, Field, FieldKind
 from cafm.utils.errors import UsageError, require
 from cafm.utils.files import write_text
 from cafm.utils.urls import shown
 
 NAME = "manifest.json"
 UNFINISHED = ".packing"  # a folder that exists until the manifest is written
-FORMAT, VERSION = "cafm-shards", 2  # version 1 lacks the checksums and `skipped`
+# Version 1 lacks the checksums and `skipped`. Version 3 adds `arrays` and `fields`, and only data with them has it.
+FORMAT, VERSION = "cafm-shards", 2
 REQUIRED = ("format", "version", "shape", "class_names", "captions", "codec", "shards")
 
 
@@ -59,16 +62,33 @@ class Manifest:
     buckets: list[list[int]] = field(default_factory=list)  # heights and widths; `shape` is then the square's
     conditioner: dict[str, Any] | None = None  # that made the stored features of the captions
     skipped: int = 0  # the source's files, or parts of them, that are in no sample
-    version: int = VERSION
+    version: int = 2
+    arrays: ArrayInfo | None = None  # for samples that are no images
+    fields: dict[str, Field] = field(default_factory=dict)  # further members, stored as KEY.NAME.npy
 
     @property
     def sample_format(self) -> tuple[object, ...]:
         """All that must agree for two folders' samples to be used together."""
-        return self.shape, self.class_names, self.codec, self.buckets, self.conditioner
+        columns = self.arrays.columns if self.arrays else ()
+        raw = bool(self.arrays) and len(self.shape) > 1
+        return (
+            self.shape,
+            self.class_names,
+            self.codec,
+            self.buckets,
+            self.conditioner,
+            self.fields,
+            columns,
+            raw,
+        )
 
     def write(self, path: Path) -> None:
         """Write the manifest, whole or not at all."""
         values = {"format": FORMAT, "version": self.version, **asdict(self)}
+        if self.arrays or self.fields:
+            values["version"] = VERSION
+        else:
+            del values["arrays"], values["fields"]
         write_text(path, json.dumps(values, indent=1) + "\n")
 
     @classmethod
@@ -92,6 +112,9 @@ class Manifest:
             raise ValueError(f"it lacks {missing[0]}")
         del stored["format"]
         shards = [Shard(**shard) for shard in stored["shards"]]
+        if arrays := stored.get("arrays"):
+            values: Any = {key: tuple(x) if isinstance(x, list) else x for key, x in dict(arrays).items()}
+            stored["arrays"] = ArrayInfo(**values)
         manifest = cls(**{**stored, "shape": tuple(stored["shape"]), "shards": shards})
         if wrong := [key for key, valid in manifest._validity().items() if not valid]:
             raise ValueError(f"its {wrong[0]} cannot be right")
@@ -110,6 +133,8 @@ class Manifest:
             "conditioner": _is_signature(self.conditioner),
             "counts": _are_counts([self.count, self.unreadable, self.skipped]),
             "buckets": all(_are_counts(size, least=1) and len(size) == 2 for size in self.buckets),
+            "arrays": self.arrays is None or _describes(self.arrays, self.shape),
+            "fields": isinstance(self.fields, dict) and all(map(_is_field, self.fields.values())),
             "shards": all(map(_is_entry, self.shards)) and bool(self.shards or not self.count),
         }
 
@@ -134,6 +159,29 @@ def _are_counts(values: Any, least: int = 0) -> bool:
 
 def _is_signature(value: Any) -> bool:
     return value is None or (isinstance(value["component"], str) and isinstance(value["arguments"], dict))
+
+
+def _describes(arrays: Any, shape: tuple[int, ...]) -> bool:
+    if not isinstance(arrays, ArrayInfo) or arrays.axis not in (None, *range(len(shape))):
+        return False
+    channels = 1 if arrays.axis is None else shape[arrays.axis]
+    return (
+        len(arrays.mean) == len(arrays.std) == channels
+        and all(map(math.isfinite, arrays.mean + arrays.std))
+        and min(arrays.std) >= 0
+        and len(arrays.columns) in (0, channels)
+        and all(isinstance(name, str) for name in (*arrays.columns, arrays.label_column or ""))
+        and set(arrays.whole) <= set(range(channels))
+    )
+
+
+def _is_field(value: Any) -> bool:
+    return (
+        value["kind"] in get_args(FieldKind)
+        and _are_counts(value["shape"])
+        and (value["kind"] == "array" or len(value["shape"]) == 3)
+        and value["dtype"] in ("bool", "uint8", "int64", "float32")
+    )
 
 
 def _is_entry(shard: Shard) -> bool:

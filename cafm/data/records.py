@@ -16,6 +16,7 @@ PAYLOADS = EXTENSIONS | {"npy"}  # the fields that hold a sample's image or arra
 # The field that each extension fills.
 FIELDS = {name: name for name in (*PAYLOADS, "cls", "txt", "json", "features")}
 FIELDS |= {"text": "txt", "caption": "txt"}
+ANNOTATIONS = frozenset(FIELDS.values()) - PAYLOADS
 DOCUMENTS = frozenset({"readme", "license", "licence", "manifest", "metadata", "info", "stats", "classes"})
 TABLE_STEMS, TABLE_SUFFIXES = ("metadata", "captions", "labels"), (".csv", ".tsv", ".jsonl", ".ndjson")
 TABLES = frozenset(stem + suffix for stem in TABLE_STEMS for suffix in (*TABLE_SUFFIXES, ".parquet"))
@@ -26,7 +27,7 @@ HIDDEN = re.compile(r"/(?:\.(?!\.?/)|__MACOSX/|__[^/.]*__[./])")
 class Schema(NamedTuple):
     """Which of a sample's files fill which fields. It depends only on the suffixes of their names."""
 
-    fields: dict[str, int]  # the position of each field's file
+    fields: dict[str, int]  # the position of each field's file; a further member's field is like "mask.png"
     payloads: frozenset[str]
     has_plain_payload: bool  # one like `a.png`, and not only ones like `a.depth.png`
     conflict: str | None  # a field that several files would fill
@@ -35,7 +36,7 @@ class Schema(NamedTuple):
         """Whether two runs of files with one key are whole samples, as in joined tars, and not parts of one."""
         if not (self.payloads and other.payloads) or self.has_plain_payload != other.has_plain_payload:
             return False
-        same_annotations = self.fields.keys() - PAYLOADS == other.fields.keys() - PAYLOADS
+        same_annotations = self.fields.keys() & ANNOTATIONS == other.fields.keys() & ANNOTATIONS
         return same_annotations or not self.payloads.isdisjoint(other.payloads)
 
 
@@ -63,6 +64,14 @@ class Record:
     def name(self) -> str:
         """The sample as messages call it."""
         return f"{self.key} in {self.shard}"
+
+    def further(self, member: str) -> Member | None:
+        """Find the file whose name ends in `member`, with or without its extension, as "mask" finds a.mask.png."""
+        ending = f"{self.key}.{member}".lower()
+        files = (
+            file for file in self.files.values() if file.extension in PAYLOADS or file.extension == "json"
+        )
+        return next((f for f in files if f.name.lower() in (ending, f"{ending}.{f.extension}")), None)
 
     @property
     def size(self) -> int:
@@ -133,7 +142,7 @@ def gathered_records(files: Iterable[Member], shard: str) -> Iterator[Record]:
 
 @lru_cache(256)  # most shards repeat a few lists of suffixes, so this is seldom computed
 def _schema(*suffixes: str) -> Schema:
-    """Assign files to fields. One like `a.depth.png` or `a.alt.txt` counts only if there is no plain one."""
+    """Assign files to fields. One like `a.depth.png` or `a.alt.txt` fills a usual field only if no plain one does."""
     plain = {FIELDS[suffix.lower()] for suffix in suffixes if "." not in suffix}
     has_plain_payload = not PAYLOADS.isdisjoint(plain)
     fields: dict[str, int] = {}
@@ -141,6 +150,8 @@ def _schema(*suffixes: str) -> Schema:
     for place, suffix in enumerate(suffixes):
         field = FIELDS[suffix.rpartition(".")[2].lower()]
         if "." in suffix and (has_plain_payload if field in PAYLOADS else field in plain or field in fields):
+            if field in PAYLOADS or field == "json":
+                fields.setdefault(suffix.lower(), place)
             continue
         if fields.setdefault(field, place) != place:
             conflict = conflict or field

@@ -1,23 +1,25 @@
 """Decodes a sample's bytes into an array, a label and a caption. Nothing is ever unpickled."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from io import BytesIO
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.lib import format as npy
 from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from cafm.core.contracts.data import Field
 from cafm.data import images
+from cafm.data.buckets import Size
+from cafm.data.fields import Request, Value, conform, decode_value, describe, numbers
+from cafm.data.npy import array_bytes, read_array  # noqa: F401
 from cafm.data.records import Record
 from cafm.data.tars import Member
-from cafm.utils.errors import Unreadable, UsageError
+from cafm.utils.errors import Unreadable, UsageError, abridged
 
 LABEL_NAMES = ("label", "cls", "class", "class_id")
 TEXT_NAMES = ("caption", "text", "txt", "prompt")
@@ -33,6 +35,7 @@ class Sample(NamedTuple):
     label: int | None
     text: str | None
     features: Tensor | None = None  # of the text: (tokens, width)
+    fields: Mapping[str, np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Decoder:
     # Set when only a stream's first samples were checked. A later label or caption is then refused, not dropped.
     presumed_unlabelled: bool = False
     presumed_uncaptioned: bool = False
+    raw: bool = False  # whether samples are arrays of any type of number, which become `dtype`
+    fields: Sequence[tuple[Request, Field]] = ()
 
     def __call__(self, record: Record) -> Sample:
         if self.presumed_unlabelled and raw_label(record) is not None:
@@ -62,10 +67,25 @@ class Decoder:
         if label is not None and label >= self.classes:
             raise UsageError(f"{record.name} has the label {label}. Set Shards.classes to more than that.")
         text = (text_of(record) or "") if self.captions else None
-        return Sample(self._array(record), label, text, _features_of(record) if self.features else None)
+        payload = payload_of(record, self.raw)
+        x, features = self._array(payload, record), _features_of(record) if self.features else None
+        return Sample(x, label, text, features, self._fields(payload, record) if self.fields else None)
 
-    def _array(self, record: Record) -> np.ndarray:
-        x = payload_of(record)
+    def _fields(self, payload: Image.Image | np.ndarray, record: Record) -> dict[str, np.ndarray]:
+        size, box = None, images.WHOLE
+        if self.dtype == "uint8" and (image := as_image(payload)):
+            size, box = image.size[::-1], images.kept_box(image, self.shape[1], self.shape[2], self.bucketed)
+        values = {}
+        for request, field in self.fields:
+            try:
+                values[request.name] = conform(field_of(record, request, field), field, size, box)
+            except Unreadable as error:
+                raise Unreadable(f"its field {request.name} is unusable: {error}") from error
+        return values
+
+    def _array(self, x: Image.Image | np.ndarray, record: Record) -> np.ndarray:
+        if self.raw and isinstance(x, np.ndarray):
+            x = x.astype(self.dtype, copy=False)
         if self.dtype == "uint8" and len(self.shape) == 3:
             if isinstance(x, np.ndarray) and x.shape != self.shape and images.is_picture(x):
                 x = images.from_array(x)
@@ -108,8 +128,8 @@ def unless_corrupt(find: Callable[[Record], T], record: Record) -> T | None:
 
 def check_regular(record: Record) -> None:
     """Raise `Unreadable` if any of the sample's files is a link."""
-    for file in record.files.values():
-        if not file.regular:
+    for field, file in record.files.items():
+        if not file.regular and "." not in field:  # a further member counts only if it is asked for
             raise Unreadable(f"{file.name} is a link. Make the tar with --dereference --hard-dereference")
 
 
@@ -123,11 +143,57 @@ def payload_file(record: Record) -> Member:
     return record.files["npy"]
 
 
-def payload_of(record: Record) -> Image.Image | np.ndarray:
-    """Decode the sample's image or array."""
+def payload_of(record: Record, raw: bool = False) -> Image.Image | np.ndarray:
+    """Decode the sample's image or array. A `raw` array may hold any type of number."""
     check_regular(record)
     file = payload_file(record)
-    return read_array(file.data) if file.extension == "npy" else images.decode_image(file.data)
+    return read_array(file.data, raw) if file.extension == "npy" else images.decode_image(file.data)
+
+
+def as_image(payload: Image.Image | np.ndarray) -> Image.Image | None:
+    """Return a payload as an image, or None if it is another array."""
+    if isinstance(payload, Image.Image):
+        return payload
+    return images.from_array(payload) if images.is_picture(payload) else None
+
+
+def further_file(record: Record, request: Request) -> Member | None:
+    """Find the file that holds a field. The sample's own image is none."""
+    file = record.further(request.member) or record.further(f"{request.name}.npy")  # as `cafm pack` stores it
+    if file is None or file is payload_file(record):
+        return None
+    if not file.regular:
+        raise Unreadable(f"{file.name} is a link")
+    return file
+
+
+def field_of(record: Record, request: Request, known: Field | None = None) -> Value:
+    """Decode a field from its file, or else from the sample's JSON."""
+    if file := further_file(record, request):
+        return decode_value(file.data, known["kind"] if known else request.kind)
+    if (value := _from_json(record, [request.member.lower()])) is None:
+        raise Unreadable("it is missing")
+    return Value(numbers(value))
+
+
+def describe_field(request: Request, records: Sequence[Record], target: Size | None, name: str) -> Field:
+    """Settle a field from the first samples of the data `name`, whose images are brought to the size `target`."""
+    examples, reason = [], ""
+    for record in records:
+        try:
+            image = as_image(payload_of(record)) if target else None
+            examples.append((field_of(record, request), image.size[::-1] if image else None))
+        except Unreadable as error:
+            reason = str(error)
+    if not examples:
+        first = records[0]
+        members = [file.name[len(first.key) + 1 :] for file in first.files.values()]
+        offered = abridged([*members, *(unless_corrupt(_metadata, first) or ())], 12)
+        raise UsageError(
+            f"The field {request.member} cannot be read from the first samples of {name}: {reason}. "
+            f"The sample {first.key} has: {offered}."
+        )
+    return describe(request, examples, target)
 
 
 def raw_label(record: Record) -> str | None:
@@ -213,13 +279,6 @@ def _features_of(record: Record) -> Tensor:
         raise Unreadable("the features of its caption are missing or damaged") from None
 
 
-def array_bytes(array: np.ndarray) -> bytes:
-    """Serialize an array as an .npy file."""
-    file = BytesIO()
-    np.save(file, np.ascontiguousarray(array), allow_pickle=False)
-    return file.getvalue()
-
-
 def _from_json(record: Record, names: Sequence[str]) -> Any:
     values = _metadata(record)
     return next((values[name] for name in names if name in values), None)
@@ -237,21 +296,3 @@ def _parse_json(data: bytes) -> dict[str, Any]:
         raise Unreadable("its .json file is not valid JSON") from None
     pairs = values.items() if isinstance(values, dict) else ()
     return {name.lower(): value for name, value in pairs if value is not None}
-
-
-def read_array(data: bytes) -> np.ndarray:
-    """Read an .npy file as `np.load` does, but without a copy or parsing the same header for every sample."""
-    start = data.find(b"\n", 10) + 1
-    try:
-        shape, fortran, dtype = _array_header(data[:start])
-        if dtype.kind != "f" and dtype != np.uint8:
-            raise ValueError(f"it holds {dtype}, not uint8 or floats")
-        return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
-    except Exception as error:  # a damaged header also fails in Python's tokenizer
-        raise Unreadable(f"its array is unusable: {error}") from error
-
-
-@lru_cache(64)
-def _array_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
-    file = BytesIO(header)
-    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)

@@ -27,7 +27,7 @@ from cafm.core.contracts.data import Cursor
 from cafm.core.registry import make
 from cafm.data import indexed
 from cafm.data.manifest import NAME, Manifest, Shard
-from cafm.data.samples import array_bytes
+from cafm.data.npy import array_bytes
 from cafm.data.tars import END, write_record
 from cafm.utils.precision import CPU
 

@@ -1,20 +1,57 @@
 """Where samples come from, and how they become a network's input."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict, runtime_checkable
 
 from tensordict import TensorDict
 from torch import Tensor
 
 Condition = int | str | None  # as a user gives it: a class number, a class name or prompt, or none
+# For a model that takes fields: one sample's values by name, with any class as "label" or prompt as "text".
+AnyCondition = Condition | Mapping[str, Any]
+FieldKind = Literal["image", "mask", "array"]
+LatentForm = Literal["scaled", "unscaled", "mean_std", "mean_logvar"]
+
+
+class Field(TypedDict):
+    """A further member of each sample. Images and masks are (C, H, W), and are cropped and mirrored with it."""
+
+    kind: FieldKind
+    shape: list[int]  # beside a sample of `DataInfo.shape`
+    dtype: str
+
+
+class Latents(NamedTuple):
+    """Says that a source's arrays are latents that another program computed."""
+
+    form: LatentForm
+    size: int | None = None  # the side that their images are expected to have
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    """Describes samples that are numbers in their own units, and no images."""
+
+    mean: tuple[float, ...] = (0.0,)  # of each channel
+    std: tuple[float, ...] = (1.0,)
+    axis: int | None = 0  # of one sample, along which its channels lie; None if it has only one
+    columns: tuple[str, ...] = ()  # a table's header, without `label_column`
+    label_column: str | None = None
+    whole: tuple[int, ...] = ()  # the places of the columns that hold only whole numbers
+
+    @property
+    def dtype(self) -> str:
+        """float32, unless a channel lies so far from zero that this would blur its values, as with dates."""
+        pairs = zip(self.mean, self.std, strict=True)
+        return "float64" if any(abs(mean) > 1000 * std for mean, std in pairs) else "float32"
 
 
 @dataclass(frozen=True)
 class DataInfo:
     """What a source says about its data before any batch is read."""
 
-    shape: tuple[int, ...]  # of one sample before any codec: (channels, height, width) or (features,)
+    shape: tuple[int, ...]  # of one sample before any codec: (channels, height, width) for images
     classes: int = 0  # 0 for unlabelled data
     class_names: tuple[str, ...] = ()
     count: int | None = None  # samples in one epoch, where that is known
@@ -23,6 +60,10 @@ class DataInfo:
     buckets: tuple[tuple[int, int], ...] = ()  # the heights and widths of batches, where `shape` is only one
     digest: str | None = None  # identifies the stored content and its order, wherever it lies
     empty_classes: tuple[int, ...] = ()  # those without a sample, as far as that is known
+    floats: bool = False  # whether "x" is stored as floats of any scale, which a run then measures
+    arrays: ArrayInfo | None = None  # for samples that were measured when they were packed
+    latents: Latents | None = None  # `shape` is then that of the stored arrays
+    fields: Mapping[str, Field] = field(default_factory=dict)  # what else each batch holds, by name
 
 
 @dataclass(frozen=True)
@@ -49,6 +90,7 @@ class Batches(Protocol):
         """Return a TensorDict of B samples on the CPU.
 
         "x" is (B, C, H, W) uint8 images or (B, ...) floats. Conditional data adds "label" (B,) as int64, or "text".
+        Each of `info.fields` is (B, *its shape).
         """
 
     def state(self) -> Any:
@@ -97,7 +139,7 @@ class Codec(Protocol):
 class Conditioner(Protocol):
     """Turns a batch's raw fields into the networks' condition.
 
-    Its constructor receives those of `classes`, `class_names` and `empty_classes` that it names.
+    Its constructor receives those of `classes`, `class_names`, `empty_classes` and `fields` that it names.
     """
 
     classes: int  # what the networks are built for

@@ -15,9 +15,9 @@ from PIL import Image
 
 from cafm.data import images
 from cafm.data.buckets import Size, nearest
+from cafm.data.npy import array_bytes
 from cafm.data.packing.items import Decode, Item, read_and_hash
 from cafm.data.ranges import Scaling
-from cafm.data.samples import array_bytes
 from cafm.data.workers import init_worker
 from cafm.utils.errors import Unreadable, UsageError
 

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from cafm.core.contracts.data import Codec
+from cafm.data.npy import array_bytes, read_array
 from cafm.data.packing.convert import CHUNK, Converted
 from cafm.data.packing.items import Item
-from cafm.data.samples import array_bytes, features_bytes, read_array
+from cafm.data.samples import features_bytes
 from cafm.data.text import plain_text
 
 

@@ -10,11 +10,12 @@ from PIL import Image
 from cafm.data import images
 from cafm.data.locate import Location, file_name, locate
 from cafm.data.manifest import Shard
+from cafm.data.npy import read_array
 from cafm.data.packing.items import Item, ItemSource
 from cafm.data.packing.options import Options
 from cafm.data.ranges import Scaling
-from cafm.data.records import PAYLOADS, Record, gathered_records, is_usable, usable
-from cafm.data.samples import captions_of, check_regular, payload_file, raw_label, read_array
+from cafm.data.records import ANNOTATIONS, PAYLOADS, Record, gathered_records, is_usable, usable
+from cafm.data.samples import captions_of, check_regular, payload_file, raw_label
 from cafm.data.streams import stream_files
 from cafm.data.tars import Member
 from cafm.utils.errors import Unreadable, UsageError
@@ -53,7 +54,7 @@ def _items(location: Location, copy: Path, skipped: list[str]) -> Iterator[Item]
             for record in records:
                 if record.schema.payloads:
                     yield from _items_of(record, name, number, shard.name if seekable else str(copy))
-                    annotations = [file for file in record.files.values() if file.extension not in PAYLOADS]
+                    annotations = [file for field, file in record.files.items() if field in ANNOTATIONS]
                     used |= {file.start for file in [payload_file(record), *annotations]}
             skipped += [f"{name}: {f.name}: {_why_unused(f)}" for f in files if f.start not in used]
 
