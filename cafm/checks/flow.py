@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from cafm.checks.expect import expect, expect_derivative, expect_repeatable, expect_tensor, relative_error
 from cafm.checks.options import check_options
+from cafm.core.blocks import listed_blocks
 from cafm.core.contracts.options import NetworkOptions
-from cafm.core.network import StagedNetwork
 from cafm.core.registry import Component, make
 from cafm.derivatives import forward_mode, reverse_mode
 from cafm.derivatives.staged import prepare
@@ -122,9 +122,9 @@ def _check_discriminator(network: nn.Module, x: Tensor, t: Tensor, condition: Te
 
     check_derivatives(reverse_mode, "in reverse mode")
     check_derivatives(forward_mode, "in forward mode")
-    if isinstance(network, StagedNetwork):
+    if listed_blocks(network):
         prepare(network, recompute=False, compiled=False)
-        check_derivatives(reverse_mode, "stage by stage")
+        check_derivatives(reverse_mode, "block by block")
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.core.contracts.training import Verdict
-from cafm.derivatives import staged
+from cafm.derivatives import staged, wrapped
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
 from cafm.utils.errors import require
 
@@ -34,6 +34,10 @@ def reverse_mode(
     x, t = x.detach().requires_grad_(), t.detach().requires_grad_()
     if staged.is_prepared(network):
         potential, (grad_x, grad_t) = staged.gradient(network, x, t, condition, second_order)
+    elif wrapped.is_wrapped(network):
+        if check and type(x) is Tensor and len(x) > 1:
+            _require_only_first(wrapped.gradient(network, x, t, condition, False, first_only=True)[1][0])
+        potential, (grad_x, grad_t) = wrapped.gradient(network, x, t, condition, second_order)
     else:
         with torch.enable_grad(), twice_differentiable() if second_order else nullcontext():
             potential = network(x, t, condition)
@@ -52,6 +56,10 @@ def _require_independent(potential: Tensor, x: Tensor) -> None:
     first = torch.zeros_like(potential)
     first[0] = 1
     (grad_first,) = torch.autograd.grad(potential, x, first, retain_graph=True, materialize_grads=True)
+    _require_only_first(grad_first)
+
+
+def _require_only_first(grad_first: Tensor) -> None:
     require(not grad_first[1:].nan_to_num().any(), f"{INTERACTING} One sample's value depends on the others.")
 
 
@@ -63,6 +71,6 @@ def forward_mode(
     if staged.is_prepared(network):
         potential, logits = staged.directional(network, x, t, condition, tangents)
     else:
-        with forward_differentiable():
+        with forward_differentiable(), wrapped.unwrapped():
             (potential,), (logits,) = pushforward(lambda x, t: (network(x, t, condition),), (x, t), tangents)
     return Verdict(logits, potential)

@@ -1,4 +1,4 @@
-"""Runs one repeated stage of a network, with each derivative taken inside the module's `forward`.
+"""Runs one block of a network, with each derivative taken inside the module's `forward`.
 
 That is the one arrangement which compiles, checkpoints and shards: FSDP wraps the runner, the runner wraps
 checkpointing, and checkpointing wraps the derivative.
@@ -13,38 +13,52 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from cafm.core.network import Carry, as_carry, restrict
+from cafm.core.network import Carry, restrict
 from cafm.derivatives import attention
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
+from cafm.derivatives.recomputed import RecomputedPullback
+from cafm.derivatives.signature import Signature
 from cafm.derivatives.structure import structure_of
 from cafm.derivatives.tracing import Function, Halves, trace, trace_halves
 
 Task = Literal["plain", "up", "down", "push"]
 
 _PROGRAMS: dict[Hashable, Any] = {}  # shared by all blocks of one structure, so depth costs no compile time
+_STAGE = Signature()
 
 
 class StageRunner(nn.Module):
     """Wraps one block, and runs one of four tasks on it. The carry's `active` entries depend on x or t.
 
     plain  carry → outputs
-    up     carry → (outputs, residuals)
-    down   (*residuals, *cotangents of the outputs) → cotangents of the active entries; follows `up`
+    up     carry → (outputs, residuals, the block's pullback)
+    down   (*residuals, *cotangents of the outputs) → cotangents of the active entries, by that `pullback`
     push   (*carry, *tangents of the active entries) → (outputs, their tangents)
+
+    A pullback that is recomputed and not compiled needs no trace, and gets none if `traced` is off.
     """
 
-    def __init__(self, wrapped_stage: nn.Module, recompute: bool, compiled: bool, sharded: bool) -> None:
+    def __init__(
+        self, wrapped_stage: nn.Module, recompute: bool, compiled: bool, sharded: bool, traced: bool = True
+    ) -> None:
         super().__init__()
         self.wrapped_stage = wrapped_stage
         self.recompute = recompute
         self.compiled = compiled
         self.sharded = sharded
+        self.traced = traced or compiled or not recompute
         self.names = list(_weights(wrapped_stage))
         self.structure = structure_of(wrapped_stage)
         self.parts = tuple(wrapped_stage.modules())
 
     def forward(
-        self, *tensors: Tensor, task: Task = "plain", active: Sequence[bool] = (), second_order: bool = False
+        self,
+        *tensors: Tensor,
+        task: Task = "plain",
+        active: Sequence[bool] = (),
+        second_order: bool = False,
+        signature: Signature = _STAGE,
+        pullback: Any = None,
     ) -> Any:
         """Run one task. `second_order` says whether the pullback will be differentiated again."""
         weights = tuple(_weights(self.wrapped_stage).values())
@@ -55,63 +69,81 @@ class StageRunner(nn.Module):
             )
             return results[: len(results) // 2], results[len(results) // 2 :]
         if task == "plain":
-            return self._plain(weights, tensors, recompute)
-        if task == "up":
-            self.halves = self._halves(weights, tensors, tuple(active), second_order)
-            if self.recompute:
-                return self._plain(weights, tensors, recompute), tensors
-            results = self.halves.up(*weights, *tensors)
-            return results[: self.halves.outputs], results[self.halves.outputs :]
-        weights = _with_early_gradients(weights) if self.sharded else weights
-        down = partial(_up_and_down, self.halves, len(weights)) if self.recompute else self.halves.down
-        return _run(down, (*weights, *tensors), recompute)
+            return self._plain(signature, weights, tensors, recompute)
+        if task == "down":
+            weights = _with_early_gradients(weights) if self.sharded else weights
+            return _run(pullback, (*weights, *tensors), recompute and self.traced)
+        if self.traced:
+            halves = self._halves(signature, weights, tensors, tuple(active), second_order)
+            if not self.recompute:
+                results = halves.up(*weights, *tensors)
+                return results[: halves.outputs], results[halves.outputs :], halves.down
+            pullback = partial(_up_and_down, halves, len(weights))
+        else:
+            varying = (*[False] * len(weights), *active)
+            pullback = partial(RecomputedPullback.apply, partial(self._function, signature), varying)
+        return self._plain(signature, weights, tensors, recompute), tensors, pullback
 
-    def _function(self, *tensors: Tensor) -> Carry:
+    def _function(self, signature: Signature, *tensors: Tensor) -> Carry:
         """The block as a pure function of (*weights, *carry)."""
         weights = dict(zip(self.names, tensors, strict=False))
-        return as_carry(torch.func.functional_call(self.wrapped_stage, weights, tensors[len(weights) :]))
 
-    def _plain(self, weights: Carry, carry: Carry, recompute: bool) -> Carry:
+        def block(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(self.wrapped_stage, weights, args, kwargs)
+
+        return signature.call(block, *tensors[len(weights) :])
+
+    def _plain(self, signature: Signature, weights: Carry, carry: Carry, recompute: bool) -> Carry:
         if not self.compiled:
-            return as_carry(_run(self.wrapped_stage, carry, recompute))
+            return _run(partial(signature.call, self.wrapped_stage), carry, recompute)
         tensors = (*weights, *carry)
-        graph = partial(trace, self._function, tensors, for_backward=True)
-        return _run(self._program("plain", tensors, lambda: self._compile(graph())), tensors, recompute)
+        graph = partial(trace, partial(self._function, signature), tensors, for_backward=True)
+        program = self._program("plain", signature, tensors, lambda: self._compile(graph()))
+        return _run(program, tensors, recompute)
 
-    def _halves(self, weights: Carry, carry: Carry, active: tuple[bool, ...], second_order: bool) -> Halves:
+    def _halves(
+        self, signature: Signature, weights: Carry, carry: Carry, active: tuple[bool, ...], second_order: bool
+    ) -> Halves:
         def function(*tensors: Tensor) -> Carry:
             with twice_differentiable() if second_order else nullcontext():
-                return self._function(*tensors)
+                return self._function(signature, *tensors)
 
         def build() -> Halves:
             up, down, outputs = trace_halves(function, weights, carry, active, second_order)
             return Halves(self._compile(up, save_memory=True), self._compile(down, save_memory=True), outputs)
 
-        return self._program((active, second_order, attention.method.get()), (*weights, *carry), build)
+        purpose = active, second_order, attention.method.get()
+        return self._program(purpose, signature, (*weights, *carry), build)
 
     def _jvp_function(self, examples: Carry, active: tuple[bool, ...]) -> Function:
         def push(*tensors: Tensor) -> Carry:
             weights, rest = tensors[: len(self.names)], tensors[len(self.names) :]
-            function, primals = restrict(partial(self._function, *weights), rest[: len(active)], active)
+            function, primals = restrict(
+                partial(self._function, _STAGE, *weights), rest[: len(active)], active
+            )
             with forward_differentiable():
                 outputs, tangents = pushforward(function, primals, rest[len(active) :])
             return (*outputs, *tangents)
 
         if not self.compiled:
             return push
-        return self._program(("push", active), examples, lambda: self._compile(trace(push, examples)))
+        return self._program(("push", active), _STAGE, examples, lambda: self._compile(trace(push, examples)))
 
-    def _program(self, purpose: Hashable, tensors: Carry, build: Callable[[], Any]) -> Any:
+    def _program(
+        self, purpose: Hashable, signature: Signature, tensors: Carry, build: Callable[[], Any]
+    ) -> Any:
         """Return the traced program for these inputs, and `build` it if no block of this structure has yet."""
-        device = tensors[-1].device
+        device = tensors[0].device
         fused_attention = torch.backends.cuda.flash_sdp_enabled()  # the CPU obeys this flag too
         autocast = torch.is_autocast_enabled(device.type)
         training = tuple(part.training for part in self.parts)
         context = device, autocast, fused_attention, training, self.compiled
-        key = self.structure, purpose, context, tuple((t.shape, t.stride(), t.dtype) for t in tensors)
+        shapes = tuple((t.shape, t.stride(), t.dtype) for t in tensors)
+        key = self.structure, purpose, signature.key, context, shapes
         if key not in _PROGRAMS:
-            _PROGRAMS[key] = build()
-        return _PROGRAMS[key]
+            _PROGRAMS[key] = build(), signature.result
+        program, signature.result = _PROGRAMS[key]
+        return program
 
     def _compile(self, graph: Function, save_memory: bool = False) -> Function:
         """Compile a traced graph, if the run asks for that.
@@ -129,7 +161,7 @@ class StageRunner(nn.Module):
             program = dynamo.patch(optimize_ddp=False)(program)
 
         def without_autocast(*tensors: Tensor) -> Sequence[Tensor]:
-            with torch.autocast(tensors[-1].device.type, enabled=False):  # the graph holds its casts
+            with torch.autocast(tensors[0].device.type, enabled=False):  # the graph holds its casts
                 return program(*tensors)
 
         return without_autocast

@@ -10,21 +10,36 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from cafm.core.blocks import likely_blocks, listed_blocks, unshared
 from cafm.core.network import Carry, Stage, StagedNetwork, restrict
 from cafm.derivatives.operators import forward_differentiable, pushforward, twice_differentiable
 from cafm.derivatives.runner import StageRunner
+from cafm.derivatives.wrapped import WrappedBlock
+from cafm.utils.errors import require
 
 Pullback = Callable[[Carry], Sequence[Tensor]]  # cotangents of the active outputs → of the active inputs
 
 
-def prepare(model: nn.Module, recompute: bool, compiled: bool, sharded: bool = False) -> list[StageRunner]:
-    """Put a runner around each repeated stage of the staged networks in `model`."""
-    runners = []
-    for network in [module for module in model.modules() if isinstance(module, StagedNetwork)]:
-        names = {module: name for name, module in network.named_modules()}
-        for stage in network.repeated():
-            runners.append(StageRunner(stage, recompute, compiled, sharded))
-            network.set_submodule(names[stage], runners[-1])
+def prepare(
+    model: nn.Module, recompute: bool, compiled: bool, sharded: bool = False, use_stages: bool = True
+) -> list[StageRunner]:
+    """Put a runner around each block of the networks in `model`, whether or not they have stages.
+
+    Where no network lists its blocks, only `recompute` uses the likely ones, since it needs no trace of them.
+    Without `use_stages`, staged networks are treated like any other, for comparison.
+    """
+    listed = listed_blocks(model)
+    blocks = listed or (likely_blocks(model) if recompute else [])
+    require(
+        not sharded or unshared(model, blocks) == blocks,
+        "FSDP cannot shard a block that shares parameters with another module. Leave it out of repeated().",
+    )
+    stages = {b for m in model.modules() if use_stages and isinstance(m, StagedNetwork) for b in m.repeated()}
+    runners = [StageRunner(b, recompute, compiled and bool(listed), sharded, b in stages) for b in blocks]
+    places = {r.wrapped_stage: r if r.wrapped_stage in stages else WrappedBlock(r) for r in runners}
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in places:
+            model.set_submodule(name, places[module])
     return runners
 
 
@@ -86,8 +101,9 @@ def _stages(network: StagedNetwork, condition: TensorDict) -> list[tuple[Stage, 
 def _up_runner(
     stage: Any, carry: Carry, active: tuple[bool, ...], second_order: bool
 ) -> tuple[Carry, tuple[bool, ...], Pullback]:
-    outputs, residuals = stage(*carry, task="up", active=active, second_order=second_order)
-    return outputs, (True,) * len(outputs), lambda cotangents: stage(*residuals, *cotangents, task="down")
+    outputs, residuals, pullback = stage(*carry, task="up", active=active, second_order=second_order)
+    down = partial(stage, *residuals, task="down", pullback=pullback)
+    return outputs, (True,) * len(outputs), lambda cotangents: down(*cotangents)
 
 
 def _up_plain(

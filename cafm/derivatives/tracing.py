@@ -6,6 +6,7 @@ plain graph of operators, so one ordinary `backward` differentiates it again.
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cafm.core.network import Carry
+from cafm.utils.errors import require
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -23,6 +25,17 @@ class Halves(NamedTuple):
     up: Function  # (*weights, *inputs) → (*outputs, *residuals)
     down: Function  # (*weights, *residuals, *cotangents) → a cotangent for each active input
     outputs: int
+
+
+def pull(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor], **options: bool
+) -> Carry:
+    """Call `autograd.grad` with these options, allowing outputs that are constant and inputs that are unused."""
+    varying = [output.requires_grad for output in outputs]
+    if not any(varying):
+        return tuple(torch.zeros_like(x) for x in inputs)
+    outputs, cotangents = list(compress(outputs, varying)), list(compress(cotangents, varying))
+    return torch.autograd.grad(outputs, inputs, cotangents, materialize_grads=True, **options)
 
 
 def trace(function: Function, tensors: Sequence[Tensor], for_backward: bool = False) -> fx.GraphModule:
@@ -52,12 +65,10 @@ def trace_halves(
         varying = [t.requires_grad_() for t, on in zip(tensors[len(weights) :], active, strict=True) if on]
         outputs = function(*tensors)
         cotangents = [torch.empty_like(output) for output in outputs]
-        pulled = torch.autograd.grad(
-            outputs, varying, cotangents, create_graph=second_order, materialize_grads=True
-        )
-        return (*outputs, *cotangents, *pulled)
+        return (*outputs, *cotangents, *pull(outputs, varying, cotangents, create_graph=second_order))
 
     module = trace(joint, (*weights, *inputs))
+    _refuse_writes_to_views(module.graph)
     placeholders = module.graph.find_nodes(op="placeholder")
     weight_nodes, input_nodes = placeholders[: len(weights)], placeholders[len(weights) :]
     results: Any = module.graph.output_node().args[0]
@@ -75,6 +86,17 @@ def trace_halves(
         _extract(module, [*weight_nodes, *residuals, *cotangents], pulled),
         count,
     )
+
+
+def _refuse_writes_to_views(graph: fx.Graph) -> None:
+    """Refuse `x[:, 0] = y` and the like. No edge leads from such a write to x, so the halves would lose it."""
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        require(
+            not (schema and schema.is_mutable and not node.users),
+            f"A block of D changes part of a tensor in place ({node.target}), which cannot be traced. Build a new "
+            "tensor there, or set Execution.compile=False and Execution.recompute=True.",
+        )
 
 
 def _ancestors(nodes: Sequence[fx.Node], stop: set[fx.Node]) -> set[fx.Node]:
