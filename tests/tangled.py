@@ -3,8 +3,6 @@
 from torch import nn
 from torch.nn import functional
 
-import cafm
-
 
 class Block(nn.Module):
     def __init__(self, width):
@@ -24,7 +22,6 @@ class Block(nn.Module):
         return h, None, {"mean": h.mean(1), "same": c}
 
 
-@cafm.register("network")
 class Unlisted(nn.Module):
     def __init__(self, shape, classes=0, output="field", depth=2, width=8):
         super().__init__()
@@ -50,7 +47,6 @@ class Unlisted(nn.Module):
         return out.mean((1, 2)) if self.scalar else out.mT.reshape(x.shape)
 
 
-@cafm.register("network")
 class Tangled(Unlisted):
     def repeated(self):
         return [self.caption, *self.down, *self.up]
