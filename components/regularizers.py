@@ -1,4 +1,4 @@
-"""Terms beside the adversarial loss. Each serves CAFM and AFM alike."""
+"""Terms beside the adversarial loss. All but the anchor serve CAFM and AFM alike."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from torch import Tensor
 
 import cafm
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR, Contest, Curve
-from cafm.utils.errors import require
+from cafm.utils.errors import UsageError, require
 
 
 @cafm.register("regularizer")
@@ -35,6 +35,21 @@ class OptimalTransport:
 
     def __call__(self, contest: Contest) -> Tensor:
         return (contest.span * contest.velocity.square().flatten(1).mean(1)).mean()
+
+
+@cafm.register("regularizer")
+@dataclass
+class FMAnchor:
+    """Keeps flow matching's loss, mean((u − v)²), beside the adversarial one, so that G cannot drift far."""
+
+    weight: float | Curve = 4.0
+
+    player = GENERATOR
+
+    def __call__(self, contest: Contest) -> Tensor:
+        if contest.target is None:
+            raise UsageError("FMAnchor needs velocities in continuous time, as CAFM has. AFM's are of jumps.")
+        return (contest.velocity - contest.target).square().mean()
 
 
 @cafm.register("regularizer")

@@ -29,7 +29,7 @@ class Alternating:
         self, ratio: int = 16, warmup: int = 0, changes: Sequence[tuple[float, int]] = (), unit: float = 1
     ) -> None:
         later = sorted((max(round(position * unit), warmup), ratio) for position, ratio in changes)
-        self.phases = [(warmup, ratio), *later]
+        self.warmup, self.phases = warmup, [(warmup, ratio), *later]
         require(warmup >= 0, "Alternating.warmup (WARMUP) cannot be negative.")
         require(all(ratio >= 1 for _, ratio in self.phases), "Alternating's ratios must be at least 1.")
 

@@ -14,6 +14,7 @@ from PIL import Image
 
 from cafm.cli import build_parser, main
 from cafm.config.config import Config
+from cafm.config.syntax import Key
 from cafm.core import registry
 from cafm.core.contracts.options import OPTIONS
 from cafm.studies.plan import Plan, is_study
@@ -63,6 +64,8 @@ def shortened(arguments):
     names = {
         str(key) for part in parts for key, binding in part.bindings.items() if binding.value is not None
     }
+    if not any("Alternating" in str(part.get(Key("", "Run", "schedule"))) for part in parts):
+        names.discard("WARMUP")
     extra = [text for name, texts in SHORTER.items() if name in names for text in texts]
     if "REFERENCE" in names and any("Classifier" in str(b.value) for p in parts for b in p.bindings.values()):
         extra.append("Classifier.steps=2")

@@ -24,7 +24,7 @@ def data(count: int) -> Tensor:
     """Samples of the toy file's two Gaussians, from each in turn."""
     mixture = cafm.make("Mixture")
     means = torch.tensor(mixture.means, dtype=torch.float32).flatten()
-    return means[torch.arange(count) % len(means)] + mixture.deviation * torch.randn(count)
+    return means[torch.arange(count) % len(means)] + mixture.std * torch.randn(count)
 
 
 def draw_pairs(axes: Axes) -> None:

@@ -23,6 +23,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     "regularizer": training.check_regularizer,
     "schedule": training.check_schedule,
     "curve": training.check_curve,
+    "optimizer": training.check_optimizer,
     "source": pipeline.check_source,
     "codec": pipeline.check_codec,
     "conditioner": pipeline.check_conditioner,

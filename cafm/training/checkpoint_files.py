@@ -1,6 +1,7 @@
 """The format of a checkpoint: a PyTorch distributed checkpoint in safetensors files, and a manifest.
 
-The manifest holds the run's progress, and a checksum of every file.
+The manifest holds the run's progress, and a checksum of every file. Since version 2, `state/` holds what
+components and optimizers keep besides: the first rank's, and that of any rank whose state differs.
 """
 
 import json
@@ -14,9 +15,10 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from cafm.utils.errors import UsageError, require
-from cafm.utils.files import write_text
+from cafm.utils.files import crc32, write_text
 
-FORMAT = 1
+FORMAT = 2
+STATE = "state"
 MANIFEST = "manifest.json"
 _STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 _UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)
@@ -33,7 +35,8 @@ class Progress:
 
 def write_manifest(checkpoint: Path, progress: dict[str, Any]) -> None:
     """Complete a checkpoint whose tensors have been written."""
-    files = {path.name: _crc32(path) for path in sorted(checkpoint.glob("*.safetensors"))}
+    paths = sorted(checkpoint.rglob("*.safetensors"))
+    files = {path.relative_to(checkpoint).as_posix(): crc32(path) for path in paths}
     manifest = {"format": FORMAT, "progress": progress, "files": files}
     write_text(checkpoint / MANIFEST, json.dumps(_with_checksum(manifest)))
 
@@ -64,7 +67,7 @@ def find_damage(checkpoint: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """Say what is wrong with the manifest or with this rank's share of the files, if anything is."""
     try:
         for name, checksum in sorted(read_manifest(checkpoint)["files"].items())[rank::ranks]:
-            if _crc32(checkpoint / name) != checksum:
+            if crc32(checkpoint / name) != checksum:
                 return f"{name} has changed"
     except PermissionError:  # it may be whole
         raise
@@ -75,14 +78,31 @@ def find_damage(checkpoint: Path, rank: int = 0, ranks: int = 1) -> str | None:
     return None
 
 
+def state_file(checkpoint: Path, rank: int) -> Path:
+    """Return where a rank's nested state lies."""
+    return checkpoint / STATE / f"rank-{rank:05d}.safetensors"
+
+
+def stored_shapes(checkpoint: Path) -> dict[str, torch.Size]:
+    """Return the shape of each tensor that a checkpoint holds."""
+    return {
+        name: entry.size for name, entry in _reader(checkpoint).read_metadata().state_dict_metadata.items()
+    }
+
+
+def _reader(checkpoint: Path) -> Any:
+    reader: Any = dcp.HuggingFaceStorageReader(str(checkpoint))
+    files = [str(checkpoint / name) for name in file_checksums(checkpoint) if "/" not in name]
+    reader.fs.ls = lambda _: files  # torch would read every .safetensors file, even the `._` twins of macOS
+    return reader
+
+
 def read_tensors(checkpoint: Path, prefix: str, state: dict[str, Tensor], group: Any) -> dict[str, Tensor]:
     """Fill `state` in place, and return whole copies of the tensors below `prefix`, without that prefix.
 
     `group` holds the ranks that read together, or is None for this process alone.
     """
-    reader: Any = dcp.HuggingFaceStorageReader(str(checkpoint))
-    files = [str(checkpoint / name) for name in file_checksums(checkpoint)]
-    reader.fs.ls = lambda _: files  # torch would read every .safetensors file, even the `._` twins of macOS
+    reader = _reader(checkpoint)
     stored = reader.read_metadata().state_dict_metadata
     # cafm 0.1.0 dropped the statistics of D's frozen BatchNorms, which keep their constructor's values.
     state = {name: t for name, t in state.items() if name in stored or not name.endswith(_STATISTICS)}
@@ -98,11 +118,3 @@ def _with_checksum(manifest: dict[str, Any]) -> dict[str, Any]:
     """Add a checksum of the manifest itself, since one with a changed digit would still be valid JSON."""
     content = {key: value for key, value in manifest.items() if key != "checksum"}
     return {**content, "checksum": zlib.crc32(json.dumps(content).encode())}
-
-
-def _crc32(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 24):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum

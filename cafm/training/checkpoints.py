@@ -3,6 +3,7 @@
 A checkpoint is written under a hidden name, and renamed once its manifest is in place.
 """
 
+import hashlib
 import logging
 import os
 import shutil
@@ -18,9 +19,8 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from cafm.models.files import EXTRAS
 from cafm.parallel.world import World, cpu_group
-from cafm.training.checkpoint_files import Progress, find_damage, read_manifest, read_tensors, write_manifest
+from cafm.training.checkpoint_files import Progress, find_damage, read_manifest, state_file, write_manifest
 from cafm.training.folder import (
     CHECKPOINTS,
     checkpoint_path,
@@ -28,6 +28,7 @@ from cafm.training.folder import (
     saved_checkpoints,
     set_aside,
 )
+from cafm.utils import nested
 from cafm.utils.errors import UsageError, require
 
 FILE_BYTES = 256 << 20  # the writer holds two more copies of one file while it writes it
@@ -63,21 +64,26 @@ class Checkpoints:
         require(not damaged, f"No checkpoint in {folder} is whole. Remove that folder to start again.")
         return None
 
-    def load(self, step: int, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Fill `state` in place, whichever layout saved it. Return the extras that the run keeps for exports."""
-        return read_tensors(checkpoint_path(self.folder, step), EXTRAS, state, self.group)
-
     def save(
-        self, progress: Progress, state: dict[str, Tensor], shards: int, afterwards: Callable[[], None]
+        self,
+        progress: Progress,
+        state: dict[str, Tensor],
+        rest: Any,
+        shards: int,
+        afterwards: Callable[[], None],
     ) -> None:
         """Copy this rank's share of `state` to host memory, and write it in the background.
 
-        Every `shards` ranks hold one copy of the state between them, and the copies divide the work.
-        The first rank calls `afterwards` when the files are safe.
+        `rest` is this rank's nested state, which is written at once. Every `shards` ranks hold one copy of
+        `state` between them, and the copies divide the work. The first rank calls `afterwards` when the files are safe.
         """
         self.wait()
         self.step = progress.step
         self.world.on_first(self._remove_partial)
+        content = nested.to_bytes({"ranks": self.world.size, **rest})
+        digests = self.world.gather(hashlib.sha256(content).digest())
+        is_own = self.world.first or digests[self.world.rank] != digests[0]
+        self.world.together(lambda: self._write_state(content) if is_own else None)
         files, owners = _plan_files(state, shards, copies=self.world.size // shards)
         share = {name: t for name, t in state.items() if owners[name] == self.world.rank // shards}
         writer = dcp.HuggingFaceStorageWriter(str(self.partial), files, save_distributed=True)
@@ -107,11 +113,25 @@ class Checkpoints:
             causes = [cause for cause, _ in getattr(error, "failures", {}).values()] or [error]
             if not isinstance(causes[0], OSError):
                 raise RuntimeError(f"Saving a checkpoint failed: {error}") from error
-            self._remove_partial()
-            raise UsageError(
-                f"Cannot save in {self.folder}: {causes[0].strerror}. Earlier checkpoints are intact. "
-                "Make room and repeat the command."
-            ) from error
+            raise self._failure(causes[0]) from error
+
+    def _write_state(self, content: bytes) -> None:
+        path = state_file(self.partial, self.world.rank)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def _failure(self, cause: OSError) -> UsageError:
+        self._remove_partial()
+        return UsageError(
+            f"Cannot save in {self.folder}: {cause.strerror}. Earlier checkpoints are intact. "
+            "Make room and repeat the command."
+        )
 
     def _commit(self, progress: dict[str, Any]) -> None:
         """Give the new checkpoint its name, and only then remove old ones."""

@@ -1,11 +1,18 @@
 """Refuses combinations of components that would run but mean nothing."""
 
-from typing import TYPE_CHECKING
+import inspect
+from typing import TYPE_CHECKING, Any
 
-from cafm.core.contracts.options import NetworkOptions, ObjectiveOptions, SamplerOptions, TimeSamplerOptions
+from cafm.core.contracts.options import (
+    NetworkOptions,
+    ObjectiveOptions,
+    SamplerOptions,
+    ScheduleOptions,
+    TimeSamplerOptions,
+)
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.network import StagedNetwork
-from cafm.training.settings import Run
+from cafm.training.settings import Optimizer, Run
 from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
 
@@ -33,21 +40,35 @@ def check_combination(experiment: "Experiment") -> None:
         )
 
 
+def check_optimizers(experiment: "Experiment") -> None:
+    """Refuse a setting of `Optimizer` that the user has bound, and that no method which it reaches takes."""
+    config, methods = experiment.usage.config, {p: o.method for p, o in experiment.optimizers.items()}
+    for key in experiment.usage.used:
+        if key.name == "Optimizer" and key.parameter in Optimizer.OFFERED and config.is_explicit(key):
+            reached: list[Any] = [method for player, method in methods.items() if key.scope in ("", player)]
+            require(
+                any(key.parameter in inspect.signature(method).parameters for method in reached),
+                f"{config.bindings[key].origin}: {key} has no effect: {type(reached[0]).__name__} does not take it.",
+            )
+
+
 def _check_players(experiment: "Experiment") -> None:
     run, updates, models = experiment.run, experiment.updates, experiment.models
     objective, schedule = type(run.objective).__name__, type(run.schedule).__name__
-    if unknown := updates.keys() - models.keys():
-        raise UsageError(
-            f"{schedule} updates a {min(unknown)}, but {objective} has none. Change Run.schedule."
+    if updates is not None:
+        if unknown := updates.keys() - models.keys():
+            raise UsageError(
+                f"{schedule} updates a {min(unknown)}, but {objective} has none. Change Run.schedule."
+            )
+        require(
+            updates[GENERATOR] or run.steps == ScheduleOptions(run.schedule).warmup,
+            f"G would never be updated in STEPS = {run.steps}. Raise STEPS, or lower WARMUP or Alternating.ratio. "
+            "To train only the warm-up, set STEPS = %WARMUP.",
         )
-    require(
-        updates[GENERATOR],
-        f"G would never be updated in STEPS = {run.steps}. Raise STEPS, or lower WARMUP or Alternating.ratio.",
-    )
-    if idle := models.keys() - updates.keys():
-        raise UsageError(
-            f"{schedule} never updates the {min(idle)} of {objective}. Use Run.schedule = @Alternating()."
-        )
+        if idle := models.keys() - updates.keys() - {GENERATOR}:
+            raise UsageError(
+                f"{schedule} never updates the {min(idle)} of {objective}. Use Run.schedule = @Alternating()."
+            )
     require(
         DISCRIMINATOR in models or not (run.discriminator or run.discriminator_init),
         f"{objective} has no discriminator, so Run.discriminator and Run.discriminator_init must be None.",

@@ -48,7 +48,8 @@ def step_work(experiment: Experiment, ranks: int) -> float:
     if data.shape != tuple(data.info.shape) and not data.info.codec:
         return math.inf  # every batch passes through an autoencoder, which may dwarf the networks
     batch = experiment.micro_batch(ranks)
-    return max(forward_work(model, data.shape, batch) for model in experiment.models.values())
+    models = (*experiment.models.values(), *experiment.separate_frozen.values())
+    return max(forward_work(model, data.shape, batch) for model in models)
 
 
 def outline(experiment: Experiment, ranks: int) -> str:
@@ -57,10 +58,17 @@ def outline(experiment: Experiment, ranks: int) -> str:
     lines = []
     for player, model in experiment.models.items():
         names = [type(network).__name__ for owner, network in experiment.networks if owner == player]
-        updates = counted(experiment.updates[player], "update")
-        if not is_exact(run.schedule, run.steps):
-            updates = f"about {updates}"
+        if experiment.updates is None:
+            updates = f"updated when {type(run.schedule).__name__} decides"
+        else:
+            updates = counted(experiment.updates[player], "update")
+            if not is_exact(run.schedule, run.steps):
+                updates = f"about {updates}"
         lines.append(f"{player}: {' + '.join(names)}, {parameter_count(model):,} parameters, {updates}")
+    for name, frozen in experiment.frozen.items():
+        lines.append(
+            f"{name}: {type(frozen.network).__name__}, {parameter_count(frozen.model):,} parameters, frozen"
+        )
     micro_batch = experiment.micro_batch(ranks)
     length = f"{run.steps:,} steps of batch {data.batch}"
     if micro_batch < data.batch:

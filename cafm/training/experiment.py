@@ -1,7 +1,6 @@
 """Builds everything that a configuration describes. Large networks get no memory yet."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,63 +12,22 @@ from torch import nn
 from cafm.config.config import Config
 from cafm.config.syntax import Key
 from cafm.config.usage import Usage
-from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.core.generator import Generator
-from cafm.core.registry import component_of, supply
-from cafm.core.state_dicts import construct, tensors_of
+from cafm.core.contracts.training import GENERATOR
+from cafm.core.state_dicts import tensors_of
 from cafm.core.stored import StoredModel
 from cafm.evaluation import Evaluation
 from cafm.models.files import card_of, read_weights
 from cafm.models.model import Model
 from cafm.training import inheritance
-from cafm.training.compatibility import check_combination
+from cafm.training.builder import Builder, FrozenModel
+from cafm.training.compatibility import check_combination, check_optimizers
 from cafm.training.data import Data
 from cafm.training.settings import Execution, Optimizer, Run
+from cafm.training.stateful import is_adaptive
 from cafm.training.updates import count_updates
 from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
 from cafm.utils.randomness import seeded
-
-
-@dataclass
-class Builder:
-    """The `NetworkBuilder` that objectives and formulations receive."""
-
-    run: Run
-    shape: tuple[int, ...]
-    classes: int
-    networks: list[tuple[str, nn.Module]] = field(default_factory=list)  # with their players
-
-    def generator(self, **arguments: Any) -> Generator:
-        """Build G's network, wrapped so that it returns a velocity."""
-        network = self._network(GENERATOR, self.run.network, "field", arguments)
-        return Generator(network, self.run.interpolant)
-
-    def discriminator(self, **arguments: Any) -> nn.Module:
-        """Build D's network."""
-        factory = self.run.discriminator or self.run.network
-        component = component_of(factory)
-        require(
-            self.run.discriminator or "output" in component.parameters,
-            f"{component.name} has no parameter `output`, so it cannot be its own discriminator. "
-            "Set Run.discriminator to a network that returns one number for each sample.",
-        )
-        return self._network(DISCRIMINATOR, factory, "scalar", arguments)
-
-    def _network(
-        self, player: str, factory: Callable[..., nn.Module], output: str, arguments: dict[str, Any]
-    ) -> nn.Module:
-        component = component_of(factory)
-        require(component.kind == "network", f"@{component.name} is a {component.kind}, not a network.")
-        for name in arguments:
-            message = f"This objective needs a network with a parameter `{name}`, unlike {component.name}."
-            require(name in component.parameters, message)
-        offered = {"shape": self.shape, "classes": self.classes, "output": output, "target_time": False}
-        offered |= arguments
-        with gin.config_scope([player]), seeded(CPU, self.run.seed, "network", len(self.networks)):
-            network = construct(component.cls, lambda: supply(factory, **offered))
-        self.networks.append((player, network))
-        return network
 
 
 @dataclass
@@ -84,11 +42,19 @@ class Experiment:
     optimizers: dict[str, Optimizer]
     start: StoredModel | None  # INIT's weights
     usage: Usage
+    frozen: dict[str, FrozenModel] = field(default_factory=dict)
 
     @cached_property
-    def updates(self) -> Counter[str]:
-        """How many steps each player gets."""
-        return count_updates(self.run.schedule, self.run.steps)
+    def updates(self) -> Counter[str] | None:
+        """How many steps each player will get, or None if the schedule decides that as the run goes."""
+        schedule = self.run.schedule
+        return None if is_adaptive(schedule) else count_updates(schedule, self.run.steps)
+
+    @property
+    def separate_frozen(self) -> dict[str, nn.Module]:
+        """The frozen models that are no part of a player's."""
+        inside = {module for model in self.models.values() for module in model.modules()}
+        return {name: frozen.model for name, frozen in self.frozen.items() if frozen.model not in inside}
 
     @property
     def evaluation(self) -> Evaluation | None:
@@ -128,7 +94,7 @@ def assemble(
         "These gin files describe no run. Begin with a complete one, such as gin/small/fm.gin.",
     )
     with config.applied():
-        init = config.get(Key("", "Run", "init"))
+        init, given = config.get(Key("", "Run", "init")), start
         if isinstance(init, str):
             start = None if resumed else start or read_weights(init)
             if start:
@@ -146,13 +112,24 @@ def assemble(
             inheritance.check_start(start, run, data)
         if run.init is not None:
             inheritance.inherit_network(config, start, resumed, run)
-        builder = Builder(run, data.shape, data.conditioner.classes)
-        models = run.objective.models(builder)
+        builder = Builder(run, data, start=start or given)
+        built = run.objective.models(builder)
+        frozen = [entry.model for entry in builder.frozen.values()]
+        for name, model in built.items():
+            is_own = name in builder.frozen and builder.frozen[name].model is model
+            require(
+                is_own or model not in frozen, f"Return the frozen model {name} under the name that built it."
+            )
+        models = {name: model for name, model in built.items() if model not in frozen}
         optimizers = {player: gin.get_configurable(f"{player}/Optimizer")() for player in models}
         usage = Usage(config)
     if strict and (complaints := usage.complaints()):
         raise UsageError("\n".join(complaints.values()))
-    experiment = Experiment(data, run, execution, models, builder.networks, optimizers, start, usage)
+    experiment = Experiment(
+        data, run, execution, models, builder.networks, optimizers, start, usage, builder.frozen
+    )
     with seeded(CPU, run.seed):
         check_combination(experiment)
+    if strict:
+        check_optimizers(experiment)
     return experiment

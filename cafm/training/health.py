@@ -5,8 +5,9 @@ from itertools import islice
 
 from cafm.core.contracts.training import ADVANTAGE, DISCRIMINATOR, GENERATOR
 from cafm.training.experiment import Experiment
-from cafm.training.logs import LogRow
+from cafm.training.meter import LogRow
 from cafm.training.player import Player
+from cafm.training.stateful import is_adaptive
 from cafm.utils.errors import Diverged
 
 PATIENCE = 10  # skipped updates in a row
@@ -19,9 +20,12 @@ class HealthMonitor:
     """Watches a run that starts or resumes at `step`."""
 
     def __init__(self, experiment: Experiment, players: dict[str, Player], step: int) -> None:
-        self.players, self.updates, self.steps = players, experiment.updates, experiment.run.steps
+        self.players, self.steps = players, experiment.run.steps
         self.schedule = experiment.run.schedule
-        self.warming_up = step == 0 or not players[GENERATOR].counts.any()
+        # A schedule that adapts is its own judge of the warm-up.
+        self.warming_up = not is_adaptive(self.schedule) and (
+            step == 0 or not players[GENERATOR].counts.any()
+        )
 
     def is_diverging(self) -> bool:
         """Whether a player's latest updates were skipped. Such a state must not displace a good checkpoint."""
@@ -30,7 +34,9 @@ class HealthMonitor:
     def check(self, step: int, row: LogRow) -> None:
         """Raise `Diverged` after too many skipped updates, and judge D's warm-up once it is over."""
         for name, player in self.players.items():
-            limit = min(PATIENCE if step < self.steps else DIVERGING_AFTER, self.updates[name])
+            limit = PATIENCE
+            if step >= self.steps:
+                limit = DIVERGING_AFTER if player.counts.any() else 1
             if (skipped := int(player.skipped)) >= limit:
                 raise Diverged(
                     f"The run has diverged: at step {step}, the {name}'s loss or gradient had not been finite "

@@ -91,6 +91,10 @@ def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
             if run.discriminator_init:
                 setting = "Run.discriminator_init"
                 inputs.add(setting, discriminator_digest(run.discriminator_init), setting)
+        for name, frozen in experiment.frozen.items():
+            if frozen.weights and frozen.location:
+                setting = f"{name}/Frozen.init"
+                inputs.add(setting, digest_of(frozen.weights), setting)
         for name, code in code_digests(config).items():
             inputs.add(name, code)
         return inputs

@@ -3,51 +3,17 @@
 import json
 import math
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from cafm.parallel.world import World
 from cafm.training.folder import METRICS_FILE
+from cafm.training.meter import LogRow
 from cafm.training.progress_bar import ProgressBar
 from cafm.utils.files import write_text
-
-LogRow = dict[str, float]
-
-
-class Meter:
-    """Averages numbers over steps and ranks. Only `flush` waits for the device."""
-
-    def __init__(self, world: World) -> None:
-        self.world = world
-        self.values: dict[str, list[Tensor]] = defaultdict(list)
-
-    def add(self, player: str, records: Iterable[Mapping[str, Tensor]]) -> None:
-        """Record the numbers of one step."""
-        for record in records:
-            for name, value in record.items():
-                self.values[f"{player}/{name}"].append(value)
-
-    def flush(self) -> LogRow:
-        """Return the mean of each name's finite values since the last call, or NaN if it had none."""
-        totals = []
-        for values in self.values.values():
-            stacked = torch.stack(values).double()
-            finite = stacked.isfinite()
-            totals.append(torch.stack([stacked.where(finite, 0).sum(), finite.sum()]))
-        sums, counts = self.world.sum(torch.stack(totals).cpu()).T
-        row = dict(zip(self.values, (sums / counts).tolist(), strict=True))
-        for name in [name for name in row if name.endswith("/gradient_norm")]:  # a mean would hide its spikes
-            row[name.replace("/", "/largest_")] = float(torch.stack(self.values[name]).max())
-        self.values.clear()
-        return row
 
 
 class Logs:

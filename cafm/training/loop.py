@@ -12,7 +12,8 @@ from cafm.training.costs import step_work
 from cafm.training.experiment import Experiment
 from cafm.training.health import HealthMonitor
 from cafm.training.interrupts import StopRequests
-from cafm.training.logs import LogRow, Logs, Meter, NoLogs
+from cafm.training.logs import Logs, NoLogs
+from cafm.training.meter import LogRow, Meter
 from cafm.training.outputs import Outputs
 from cafm.training.trainer import Trainer
 from cafm.utils.threads import threads_for
@@ -39,7 +40,7 @@ def run_loop(
             logs.write(0, start_scores)
 
         def log(row: LogRow) -> None:
-            logs.write(progress.step, row)
+            logs.write(progress.step, row | {f"{name}/updates": n for name, n in trainer.updates().items()})
             health.check(progress.step, row)
             checkpoints.wait(only_if_done=True)
 
@@ -47,7 +48,8 @@ def run_loop(
             if not health.is_diverging():
                 logs.flush()
                 progress.data = world.gather(position)
-                checkpoints.save(progress, trainer.state(), trainer.layout.shards, outputs.model_writer())
+                state, rest = trainer.state(), trainer.nested_state()
+                checkpoints.save(progress, state, rest, trainer.layout.shards, outputs.model_writer())
 
         for step in range(progress.step, run.steps):
             started, position = time.perf_counter(), batches.state()

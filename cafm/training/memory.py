@@ -55,10 +55,9 @@ def in_units(size: float) -> str:
 def estimate_storage(experiment: Experiment, ranks: int) -> Storage:
     """Estimate the host memory and the disk that checkpoints and model files need."""
     size = storage_type(experiment.run.precision).itemsize
-    checkpoint, model = (
-        size * _persistent_values(experiment),
-        size * parameter_count(experiment.models[GENERATOR]),
-    )
+    frozen = sum(parameter_count(entry.model) for entry in experiment.frozen.values())
+    checkpoint = size * (_persistent_values(experiment) - frozen)
+    model = size * parameter_count(experiment.models[GENERATOR])
     share = checkpoint / ranks
     host = min(ranks, RANKS_PER_NODE) * (share + 2 * min(share, FILE_BYTES)) + model
     model_files = 2 if experiment.evaluation and experiment.evaluation.every else 1
@@ -89,12 +88,12 @@ def example_condition(conditioner: Conditioner, count: int, device: torch.device
 
 
 def _persistent_values(experiment: Experiment) -> int:
-    """Count the numbers that last from step to step: weights, Adam's moments and G's EMA."""
+    """Count the numbers that last from step to step: weights, the optimizers' state and G's EMA."""
     total = parameter_count(experiment.models[GENERATOR])
     for player, model in experiment.models.items():
-        moments = 2 if experiment.optimizers[player].betas[0] > 0 else 1
-        total += (1 + moments) * parameter_count(model)
-    return total
+        state_size = experiment.optimizers[player].state_size
+        total += sum(p.numel() + (state_size(p) if p.requires_grad else 0) for p in model.parameters())
+    return total + sum(map(parameter_count, experiment.separate_frozen.values()))
 
 
 def _gathered_at_once(model: nn.Module) -> int:
@@ -106,7 +105,7 @@ def _gathered_at_once(model: nn.Module) -> int:
 
 def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> float:
     """Measure the peak bytes of a forward and backward pass, for the player that needs the most."""
-    run, data, models = experiment.run, experiment.data, experiment.models
+    run, data, models = experiment.run, experiment.data, experiment.models | experiment.separate_frozen
     fake = all(p.is_meta for model in models.values() for p in model.parameters())
     count = micro_batch if fake else min(micro_batch, REAL_BATCH)
     dtype = storage_type(run.precision)
@@ -122,10 +121,14 @@ def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> flo
         x = torch.zeros(count, *data.shape, dtype=dtype)
         for model in models.values():
             allocate(model, CPU)
-        for player, model in models.items():
-            for other in models.values():
-                other.requires_grad_(other is model)
-            for parameter in model.parameters():
+        trained = {
+            name: [p for p in m.parameters() if p.requires_grad] for name, m in experiment.models.items()
+        }
+        for player in trained:
+            for other, parameters in trained.items():
+                for parameter in parameters:
+                    parameter.requires_grad_(other == player)
+            for parameter in trained[player]:
                 parameter.grad = torch.empty_like(parameter)  # counted as state
             with _PeakMemory() as memory:
                 with autocast(run.precision, CPU), attention.using(experiment.execution.attention):

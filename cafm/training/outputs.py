@@ -1,6 +1,7 @@
 """What a run makes of its EMA generator: model files, scores and previews."""
 
 import json
+import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from cafm.core.contracts.training import DISCRIMINATOR
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.stored import StoredModel
 from cafm.evaluation import Scores
 from cafm.evaluation.cache import digest
@@ -20,13 +21,15 @@ from cafm.parallel.sharded import gathered
 from cafm.training import folder as files
 from cafm.training.checkpoint_files import Progress
 from cafm.training.experiment import Experiment
-from cafm.training.logs import LogRow
+from cafm.training.meter import LogRow
 from cafm.training.previews import Previews, load_decoder
 from cafm.training.score_report import report_scores
 from cafm.training.trainer import Trainer
 from cafm.utils.files import replacing
 from cafm.utils.randomness import seeded
 from cafm.utils.threads import threads_for
+
+logger = logging.getLogger(__name__)
 
 
 class Outputs:
@@ -95,7 +98,11 @@ class Outputs:
         if self.previews_at(step) and not self.world.on_first(files.preview_path(self.folder, step).exists):
             self.preview(step)
         summary: dict[str, Any] = {"steps": step, "seconds": round(progress.seconds, 1)}
-        summary["updates"] = {name: int(player.counts[0]) for name, player in self.trainer.players.items()}
+        summary["updates"] = updates = self.trainer.updates()
+        if self.experiment.updates is None or not updates[GENERATOR]:  # otherwise the outline has said it
+            logger.info(
+                f"Updates: {', '.join(f'{count:,} of the {name}' for name, count in updates.items())}."
+            )
         if self.evaluation:
             kept = self.world.on_first(files.read_scores, self.folder / files.SCORES_FILE)
             scores = kept or self.scores.get(step) or self._score()

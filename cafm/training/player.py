@@ -4,37 +4,29 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
-from cafm.core.contracts.training import value_at
 from cafm.core.state_dicts import plain_name, tensors_of
 from cafm.parallel.layout import Layout
 from cafm.parallel.sharded import local
+from cafm.training.optimization import Optimization
 from cafm.training.settings import Optimizer
 
 
 class Player:
-    """Trains one model with AdamW, and updates its `ema` if it has one.
-
-    All state exists from the start, so a checkpoint is whole even before the player's first update.
-    """
+    """Trains one model, and updates its `ema` if it has one."""
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, layout: Layout, ema: nn.Module | None, ema_decay: float
     ) -> None:
-        self.model, self.optimizer, self.layout = model, optimizer, layout
+        self.model, self.clip, self.layout = model, optimizer.clip, layout
         self.ema, self.ema_decay = ema, ema_decay
         self.parameters = {plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
         # Wrapped now, since DDP never synchronises parameters that are frozen when it wraps them.
         self.trained, self.accumulating = layout.for_training(model)
-
-        # With β₁ = 0 the first moment is the gradient itself, which saves a quarter of the training state.
-        kinds = ["second_moment", "first_moment"] if optimizer.betas[0] > 0 else ["second_moment"]
-        self.moments = {k: {name: torch.zeros_like(p) for name, p in self.parameters.items()} for k in kinds}
-        self.counts = torch.zeros(len(self.parameters), device=layout.world.device)  # Adam's step for each
+        self.optimization = Optimization(optimizer, self.parameters)
+        self.counts = torch.zeros(1, dtype=torch.int64, device=layout.world.device)  # of applied updates
         self.skipped = torch.zeros(1, device=layout.world.device)  # how many updates in a row were skipped
 
-        self._counts = list(self.counts)
         ema_parameters = {plain_name(name): p for name, p in ema.named_parameters()} if ema else {}
         self.ema_parameters = {name: p for name, p in ema_parameters.items() if name in self.parameters}
 
@@ -45,40 +37,25 @@ class Player:
 
     @torch.no_grad()
     def update(self, step: int, micro_batches: int) -> dict[str, Tensor]:
-        """Apply the gradients summed over `micro_batches`, unless one is not finite. Never waits for a GPU."""
-        settings, weights = self.optimizer, _shards(self.parameters)
-        gradients = [
-            local(torch.zeros_like(p) if p.grad is None else p.grad) for p in self.parameters.values()
-        ]
+        """Apply the gradients summed over `micro_batches`, unless one is not finite."""
+        for parameter in self.parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        gradients = [local(parameter.grad) for parameter in self.parameters.values()]
         squares = torch.stack(torch._foreach_norm(gradients)).square().sum()
         norm = self.layout.sum_over_shards(squares).sqrt() / micro_batches
-        skip = (~norm.isfinite()).float()
-        if settings.clip or micro_batches > 1:
-            excess = (norm / settings.clip).clamp(min=1) if settings.clip else 1
+        finite = norm.isfinite()
+        skip = (~finite).float()
+        if self.clip or micro_batches > 1:
+            excess = (norm / self.clip).clamp(min=1) if self.clip else 1
             torch._foreach_div_(gradients, micro_batches * excess)
-        adam(
-            weights,
-            gradients,
-            _shards(self.moments["first_moment"]) if "first_moment" in self.moments else gradients,
-            _shards(self.moments["second_moment"]),
-            [],
-            self._counts,
-            fused=True,
-            found_inf=skip,
-            decoupled_weight_decay=True,
-            amsgrad=False,
-            beta1=float(settings.betas[0]),
-            beta2=float(settings.betas[1]),
-            lr=value_at(settings.rate, step),
-            weight_decay=settings.weight_decay,
-            eps=settings.epsilon,
-            maximize=False,
-        )
+        self.optimization.step(step, skip)
         for parameter in self.parameters.values():
             parameter.grad = None
+        self.counts.add_(finite)
         self.skipped.add_(1).mul_(skip)
         if self.ema:
-            torch._foreach_lerp_(_shards(self.ema_parameters), weights, 1 - self.ema_decay)
+            torch._foreach_lerp_(_shards(self.ema_parameters), _shards(self.parameters), 1 - self.ema_decay)
             for ours, theirs in zip(self.ema.buffers(), self.model.buffers(), strict=True):
                 ours.copy_(theirs)
         return {"gradient_norm": norm, "skipped": skip}
@@ -86,7 +63,8 @@ class Player:
     def state(self) -> dict[str, Tensor]:
         """Return the live tensors of a checkpoint, under names that no layout changes."""
         groups = {"weights": tensors_of(self.model), "average": tensors_of(self.ema) if self.ema else {}}
-        return flattened(groups | self.moments) | {"updates": self.counts, "failures": self.skipped}
+        own = flattened(groups) | {"updates": self.counts, "failures": self.skipped}
+        return self.optimization.tensors() | own
 
 
 def flattened(groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:

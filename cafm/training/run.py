@@ -20,6 +20,7 @@ from cafm.training.inheritance import keep_inferred
 from cafm.training.inputs import DATA, identify
 from cafm.training.loop import run_loop
 from cafm.training.outputs import Outputs
+from cafm.training.restore import restore
 from cafm.training.trainer import Trainer
 from cafm.utils.errors import UsageError
 from cafm.utils.randomness import seeded
@@ -60,7 +61,7 @@ def train_run(
             progress = checkpoints.latest() or Progress()
             trainer = Trainer(experiment, world, resuming=progress.step > 0)
             if progress.step:
-                trainer.extras = checkpoints.load(progress.step, trainer.state())
+                restore(trainer, files.checkpoint_path(folder, progress.step), checkpoints.group)
                 logger.info(f"Resuming from step {progress.step:,}.")
             if DATA in history.changed:
                 progress.data = []  # a position in other shards

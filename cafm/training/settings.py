@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, ClassVar
 
 import gin
 import torch
 from torch import Tensor, nn
 
 from cafm.core.contracts.flow import Interpolant, TimeSampler
-from cafm.core.contracts.training import Curve, Objective, Schedule
-from cafm.core.registry import settings
+from cafm.core.contracts.options import OptimizerOptions
+from cafm.core.contracts.training import Curve, Objective, OptimizerMethod, Schedule
+from cafm.core.registry import make, settings, supply
 from cafm.derivatives.attention import Method
 from cafm.evaluation import Evaluation
 from cafm.models.sampling import Sampling
@@ -26,6 +29,7 @@ class Run:
     network: G, and also D unless `discriminator` is set. The scope `discriminator/` reaches D alone.
     init: G's starting weights, as a run's folder or a checkpoint.
     discriminator_init: D's starting weights. Without them D starts from `init`.
+    branch: a run or a checkpoint whose whole state this run continues, under its own settings.
     ema: the decay, per update of G, of the moving average of its weights, which becomes the model.
     """
 
@@ -43,7 +47,9 @@ class Run:
     seed: int = 0
     precision: Precision = "float32"
     evaluation: Evaluation | None = None
+    branch: str | None = None
 
+    added: ClassVar = {"branch": None}
     adjustable = ("steps",)  # within the limits that `length.py` sets
 
     def __post_init__(self) -> None:
@@ -61,9 +67,10 @@ class Run:
 @settings
 @dataclass
 class Optimizer:
-    """AdamW for one player: bind it as `generator/Optimizer` or `discriminator/Optimizer`, or for both.
+    """How one player is optimized: bind it as `generator/Optimizer` or `discriminator/Optimizer`, or for both.
 
     clip: the largest norm that the whole gradient may have.
+    method: a registered optimizer; by default AdamW.
     """
 
     rate: float | Curve = 1e-4
@@ -71,14 +78,44 @@ class Optimizer:
     weight_decay: float = 0.0
     epsilon: float = 1e-8
     clip: float | None = None
+    method: OptimizerMethod | None = None
+
+    OFFERED = ("betas", "weight_decay", "epsilon")  # what a method receives if it names them
 
     def __post_init__(self) -> None:
+        self.method = self.method or make("AdamW")
         require(callable(self.rate) or self.rate >= 0, "Optimizer.rate cannot be negative.")
         require(all(0 <= beta < 1 for beta in self.betas), "Optimizer.betas must be at least 0 and below 1.")
         require(self.clip is None or self.clip > 0, "Optimizer.clip must be positive, or None.")
         require(
             self.weight_decay >= 0 and self.epsilon > 0, "Optimizer needs weight_decay ≥ 0 and epsilon > 0."
         )
+
+    def build(self, parameters: dict[str, nn.Parameter]) -> Any:
+        """Make the optimizer of these parameters."""
+        assert self.method
+        offered = {name: getattr(self, name) for name in self.OFFERED}
+        offered["betas"] = tuple(map(float, self.betas))  # torch refuses a mixture of ints and floats
+        return supply(partial(self.method, parameters), **offered)
+
+    def state_size(self, parameter: Tensor) -> int:
+        """Estimate how many numbers the optimizer keeps for a parameter."""
+        state_size = OptimizerOptions(self.method).state_size
+        return state_size(parameter, self.betas) if state_size else 2 * parameter.numel()
+
+
+@settings
+@dataclass
+class Frozen:
+    """A model that an objective uses but does not train. Bind it in the model's scope, as `teacher/Frozen`.
+
+    init: its weights, as a run's folder or a checkpoint. By default a teacher has those of INIT, and a backbone
+        keeps those that its constructor gives it.
+    network: by default the one that `init` holds. A teacher whose file does not say has `Run.network`.
+    """
+
+    init: str | None = None
+    network: Callable[..., nn.Module] | None = None
 
 
 @settings
@@ -93,7 +130,7 @@ class Execution:
     attention: how D's attention is differentiated twice; "auto" is "plain" up to 512 tokens, then "tiled".
     onednn: whether a CPU's float32 products may go through oneDNN, where that is faster and as exact.
     keep: how many checkpoints stay on disk.
-    previews: how many samples a preview shows; by default fewer of large ones.
+    previews: how many samples a preview shows; by default fewer of large ones. 0 turns previews off.
     """
 
     micro_batch: int | None = None
@@ -112,7 +149,10 @@ class Execution:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if type(value) is int:
-                require(value >= 1, f"Execution.{name} must be at least 1, not {value}.")
+                least = 0 if name == "previews" else 1
+                require(value >= least, f"Execution.{name} must be at least {least}, not {value}.")
+        if self.previews == 0:
+            self.previews = self.preview_every = None
 
 
 Execution.adjustable = tuple(field.name for field in fields(Execution))  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from cafm.core.stored import StoredModel
 from cafm.evaluation.cache import digest
 from cafm.models.files import MODEL_FILE, digest_of, read_weights
 from cafm.parallel.sharded import assign
+from cafm.training.builder import read_again
 from cafm.training.checkpoint_files import MANIFEST, file_checksums, find_damage, read_tensors
 from cafm.training.experiment import Experiment
 from cafm.training.folder import saved_checkpoints
@@ -25,13 +27,43 @@ logger = logging.getLogger(__name__)
 
 
 def fill_networks(experiment: Experiment) -> None:
-    """Give every tensor of the run's networks its starting value."""
+    """Give every tensor of the players' networks its starting value."""
     for index, (network, values) in enumerate(starting_values(experiment)):
-        for name, tensor in tensors_of(network).items():
-            if name in values:
-                assign(tensor, values[name])
-            elif (fresh := fresh_value(network, name, tensor, experiment.run.seed, index)) is not None:
-                assign(tensor, fresh)
+        _fill(network, values, experiment.run.seed, index)
+
+
+def fill_unsaved(experiment: Experiment) -> None:
+    """For a run that continues, fill any network that its objective has built and kept out of its models."""
+    holders = (*experiment.models.values(), experiment.run.objective)
+    saved = {module for holder in holders if isinstance(holder, nn.Module) for module in holder.modules()}
+    if any(network not in saved for _, network in experiment.networks):
+        init = experiment.run.init
+        start = read_again(init, f"a network of {type(experiment.run.objective).__name__}") if init else None
+        fill_networks(replace(experiment, start=start))
+
+
+def fill_frozen(experiment: Experiment) -> None:
+    """Give the teachers and backbones their weights."""
+    for name, frozen in experiment.frozen.items():
+        _fill(frozen.network, frozen_values(name, experiment), experiment.run.seed, name)
+
+
+def frozen_values(name: str, experiment: Experiment) -> dict[str, Tensor]:
+    """Return the tensors that a frozen model takes from its file, and check them."""
+    frozen = experiment.frozen[name]
+    if frozen.weights is None:
+        return {}
+    values = _with_classes_adapted(frozen.weights, frozen.network, experiment)
+    require_match(frozen.weights.path, values, tensors_of(frozen.network), f"the {name}")
+    return values
+
+
+def _fill(network: nn.Module, values: dict[str, Tensor], *position: int | str) -> None:
+    for name, tensor in tensors_of(network).items():
+        if name in values:
+            assign(tensor, values[name])
+        elif (fresh := fresh_value(network, name, tensor, *position)) is not None:
+            assign(tensor, fresh)
 
 
 def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, Tensor]]]:
@@ -58,6 +90,8 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
                 f"The {player} takes {len(values)} of {len(tensors)} tensors from {origin}. Fresh: {fresh}."
             )
         found.append((network, values))
+    for name in experiment.frozen:
+        frozen_values(name, experiment)
     return found
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cafm.core.contracts.options import ConditionerOptions
 from cafm.core.contracts.training import GENERATOR, Batch
-from cafm.core.state_dicts import allocate, cast, tensors_of
+from cafm.core.state_dicts import allocate, cast, plain_name, tensors_of
 from cafm.derivatives import attention
 from cafm.models.files import EXTRAS
 from cafm.parallel.layout import Layout
@@ -19,8 +19,11 @@ from cafm.parallel.sharded import local
 from cafm.parallel.world import World
 from cafm.training.costs import worth_compiling
 from cafm.training.experiment import Experiment
+from cafm.training.meter import Meter
 from cafm.training.player import Player, flattened
-from cafm.training.start import fill_networks
+from cafm.training.start import fill_frozen, fill_networks, fill_unsaved
+from cafm.training.stateful import StatefulComponents
+from cafm.utils.errors import UsageError
 from cafm.utils.precision import autocast, storage_type, tensor_cores
 from cafm.utils.randomness import reseed
 
@@ -43,15 +46,19 @@ class Trainer:
         self.layout = Layout(world, execution.parallel, execution.shard_ranks, execution.recompute, compiled)
 
         ema: Any = copy.deepcopy(models[GENERATOR]).eval().requires_grad_(False)  # before any sharding
-        for model in (*models.values(), ema):
+        self.frozen = {name: frozen.model for name, frozen in experiment.frozen.items()}
+        for model in (*models.values(), *experiment.separate_frozen.values(), ema):
             self.layout.arrange(cast(model, self.dtype), trained=model is not ema)
-        for network in (*(network for _, network in experiment.networks), ema.network):
+        for network in (*(network for _, network in experiment.networks), *self.frozen.values(), ema.network):
             allocate(network, world.device)
         for module in (*models.values(), self.run.objective):
             if isinstance(module, nn.Module):
                 cast(module, self.dtype).to(world.device)
-        if not resuming:
+        if resuming:
+            fill_unsaved(experiment)
+        else:
             fill_networks(experiment)
+        fill_frozen(experiment)
 
         emas = {GENERATOR: ema}
         self.players = {
@@ -65,6 +72,7 @@ class Trainer:
         self.model = experiment.as_model(ema)
         extras = experiment.start.extras if experiment.start and not resuming else {}
         self.extras = {name: tensor.clone() for name, tensor in extras.items()}  # INIT's file may be replaced
+        self.components = StatefulComponents(experiment)
         self._active: str | None = None
 
     def micro_batches(self, step: int, fields: TensorDict) -> Iterator[Batch]:
@@ -86,6 +94,10 @@ class Trainer:
     def step(self, step: int, batches: Iterable[Batch]) -> tuple[str, list[Numbers]]:
         """Update the player whose turn it is, and return its name and the numbers to log."""
         name = self.run.schedule(step)
+        if name not in self.players:
+            raise UsageError(
+                f"{type(self.run.schedule).__name__} updates a {name}, but the objective has none."
+            )
         player = self.players[name]
         models = self.activate(name)
         records = []
@@ -106,7 +118,18 @@ class Trainer:
                     total.backward(total.detach() * 0 + 1)
                 numbers = {"loss": total, **losses.terms, **losses.statistics}
                 records.append({key: value.detach() for key, value in numbers.items()})
-        return name, [*records, player.update(step, len(records))]
+        records.append(player.update(step, len(records)))
+        if self.components.observers:
+            self._notify(step, name, records)
+        return name, records
+
+    def _notify(self, step: int, player: str, records: list[Numbers]) -> None:
+        """Show the step's numbers to the components that observe them. This waits for the device and the ranks."""
+        meter = Meter(self.world)
+        meter.add(player, records)
+        statistics = {name.removeprefix(f"{player}/"): value for name, value in meter.means().items()}
+        for observe in self.components.observers:
+            observe(step, player, dict(statistics))
 
     def activate(self, name: str | None) -> dict[str, nn.Module]:
         """Freeze all players but `name`, and return the modules that an objective should call."""
@@ -114,11 +137,30 @@ class Trainer:
             self._active = name
             for other, player in self.players.items():
                 player.set_trainable(other == name)
-        return {other: p.trained if other == name else p.model for other, p in self.players.items()}
+        return {
+            other: p.trained if other == name else p.model for other, p in self.players.items()
+        } | self.frozen
 
     def state(self) -> dict[str, Tensor]:
         """Return the live tensors that a checkpoint holds."""
         groups = {name: player.state() for name, player in self.players.items()}
+        holders = {f"{name}/weights": player.model for name, player in self.players.items()}
         if isinstance(self.run.objective, nn.Module):
-            groups["objective"] = tensors_of(self.run.objective)
-        return flattened({EXTRAS.rstrip("/"): self.extras, **groups})
+            groups["objective"], holders["objective"] = tensors_of(self.run.objective), self.run.objective
+        frozen = tuple(
+            f"{group}/{plain_name(name)}."
+            for group, holder in holders.items()
+            for name, module in holder.named_modules()
+            if module in self.frozen.values()
+        )
+        state = flattened({EXTRAS.rstrip("/"): self.extras, **groups})
+        return {name: tensor for name, tensor in state.items() if not name.startswith(frozen)}
+
+    def nested_state(self) -> dict[str, Any]:
+        """Return the rest of what a checkpoint holds, which is not sharded."""
+        optimizers = {name: player.optimization.state_dict() for name, player in self.players.items()}
+        return {"optimizers": optimizers, "components": self.components.state_dict()}
+
+    def updates(self) -> dict[str, int]:
+        """Return how many updates have reached each player's weights."""
+        return {name: int(player.counts) for name, player in self.players.items()}

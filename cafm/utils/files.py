@@ -10,6 +10,7 @@ import stat
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -237,3 +238,12 @@ def _is_abandoned(scratch: Path) -> bool:
             return True
     except _NO_LOCK as error:
         return not isinstance(error, Timeout)
+
+
+def crc32(path: Path) -> int:
+    """Compute a file's CRC-32."""
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

@@ -1,12 +1,11 @@
 """Remembers which files of a folder cafm wrote, so that it never replaces or removes a user's."""
 
 import json
-import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from cafm.utils.errors import require
-from cafm.utils.files import replacing, write_text
+from cafm.utils.files import crc32, replacing, write_text
 
 VERSION = 1
 
@@ -67,8 +66,4 @@ class WrittenFiles:
 
 
 def _checksum(path: Path) -> str:
-    crc = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 24):
-            crc = zlib.crc32(chunk, crc)
-        return f"{file.tell()}:{crc:08x}"
+    return f"{path.stat().st_size}:{crc32(path):08x}"

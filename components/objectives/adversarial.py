@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from cafm.core.contracts.options import RegularizerOptions
 from cafm.core.contracts.training import (
     ADVANTAGE,
     DISCRIMINATOR,
@@ -13,6 +14,7 @@ from cafm.core.contracts.training import (
     Contest,
     Contrastive,
     Losses,
+    NetworkBuilder,
     Regularizer,
     value_at,
 )
@@ -36,6 +38,11 @@ class Adversarial:
                 f"{type(regularizer).__name__} needs a weight, and a player: 'generator' or 'discriminator'.",
             )
         self.chance_loss = float(contrastive.discriminator(torch.zeros(2), torch.zeros(2)))
+
+    def frozen_models(self, build: NetworkBuilder) -> dict[str, nn.Module]:
+        """Build the frozen models that the regularizers declare."""
+        declarations = (RegularizerOptions(regularizer).models for regularizer in self.regularizers.values())
+        return {name: model for models in declarations if models for name, model in models(build).items()}
 
     def losses(self, player: str, contest: Contest, t: Tensor, step: int) -> Losses:
         """Return the player's adversarial and regularizing terms, with statistics of the logits at times t (B,)."""

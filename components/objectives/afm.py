@@ -43,7 +43,8 @@ class AFM(Adversarial, nn.Module):
         self.normalizer = GradientNormalizer() if normalize else None
 
     def models(self, build: NetworkBuilder) -> dict[str, nn.Module]:
-        return {GENERATOR: build.generator(target_time=True), DISCRIMINATOR: build.discriminator()}
+        players = {GENERATOR: build.generator(target_time=True), DISCRIMINATOR: build.discriminator()}
+        return players | self.frozen_models(build)
 
     def forward(self, player: str, models: Mapping[str, Any], batch: Batch, step: int) -> Losses:
         generator, discriminator = models[GENERATOR], models[DISCRIMINATOR]
@@ -66,7 +67,10 @@ class AFM(Adversarial, nn.Module):
         candidates = torch.stack([real, fake])
         logits = score(candidates)
         span = (s - t).clamp(min=SHORTEST_SPAN)
-        contest = Contest(candidates, logits, logits.sum(0), -move / per_sample(span, move), span, score)
+        velocity = -move / per_sample(span, move)
+        contest = Contest(
+            candidates, logits, logits.sum(0), velocity, span, score, x_s, s, condition, None, models
+        )
         return self.losses(player, contest, t, step)
 
 

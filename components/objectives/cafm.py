@@ -43,7 +43,8 @@ class CAFM(Adversarial):
         self.formulation, self.damp_real = formulation, damp_real
 
     def models(self, build: NetworkBuilder) -> dict[str, nn.Module]:
-        return {GENERATOR: build.generator(), DISCRIMINATOR: supply(self.formulation, build=build)}
+        players = {GENERATOR: build.generator(), DISCRIMINATOR: supply(self.formulation, build=build)}
+        return players | self.frozen_models(build)
 
     def __call__(self, player: str, models: Mapping[str, Any], batch: Batch, step: int) -> Losses:
         generator, discriminator = models[GENERATOR], models[DISCRIMINATOR]
@@ -58,5 +59,8 @@ class CAFM(Adversarial):
             first = slice(others.shape[1])
             return discriminator(x_t[first], t[first], condition[first], others).logits
 
-        contest = Contest(candidates, logits, potential, fake, torch.ones_like(t), rescore)
+        span = torch.ones_like(t)
+        contest = Contest(
+            candidates, logits, potential, fake, span, rescore, x_t, t, condition, damped, models
+        )
         return self.losses(player, contest, t, step)

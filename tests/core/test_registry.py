@@ -21,10 +21,9 @@ RAMP = {"start": 1, "end": 0, "length": 10}
 def arguments(request, tmp_path):
     """What each component needs to be built, and to be small."""
 
-    def adversarial():
-        regularizers = [
-            cafm.make(name, weight=1) for name in registry.components("regularizer") if name in BUILT_IN
-        ]
+    def adversarial(*unsuitable):
+        names = [name for name in registry.components("regularizer") if name in BUILT_IN]
+        regularizers = [cafm.make(name, weight=1) for name in names if name not in unsuitable]
         return {"contrastive": cafm.make("LeastSquares"), "regularizers": regularizers}
 
     makers = {
@@ -32,7 +31,7 @@ def arguments(request, tmp_path):
         "Held": lambda: {"points": [(0, 1), (5, 2)]},
         "Ramp": RAMP.copy,
         "Cosine": RAMP.copy,
-        "AFM": adversarial,
+        "AFM": lambda: adversarial("FMAnchor"),
         "CAFM": lambda: {"formulation": registry.find("JVP").cls, **adversarial()},
         "Classifier": lambda: {"steps": 2},
         "VAE": lambda: {"model": str(request.getfixturevalue("tiny_vae"))},

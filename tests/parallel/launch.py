@@ -19,6 +19,8 @@ from cafm.parallel.world import World
 from cafm.training import checkpoints
 from cafm.training.checkpoints import Checkpoints
 from cafm.training.experiment import assemble
+from cafm.training.folder import checkpoint_path
+from cafm.training.restore import restore
 from cafm.training.trainer import Trainer
 from tests.data.helpers import numbers_in
 from tests.helpers import CPU, ROOT
@@ -70,10 +72,9 @@ def finish(process, status=0, timeout=400):
 def saved_state(folder):
     """The last checkpoint, loaded into a single process whatever wrote it."""
     config = Config.load([folder / "config.gin"])
-    state = Trainer(assemble(config, resumed=config), World(CPU), resuming=True).state()
-    saved = Checkpoints(folder, World(CPU), keep=1)
-    saved.load(saved.latest().step, state)
-    return state
+    trainer = Trainer(assemble(config, resumed=config), World(CPU), resuming=True)
+    restore(trainer, checkpoint_path(folder, Checkpoints(folder, World(CPU), keep=1).latest().step))
+    return trainer.state()
 
 
 def _arrange_fault(rank, place, step, fault):

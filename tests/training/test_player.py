@@ -49,7 +49,7 @@ def run_step(trainer, step, spoil=False):
 
 def test_a_step_moves_only_its_player_and_the_average_only_with_g():
     trainer = trainer_for("gin/small/cafm.gin", *SHORT_CAFM)
-    state = {"weights", "second_moment", "updates"}
+    state = {"weights", "second_moment", "steps", "updates"}
     assert run_step(trainer, 0)[1] == {f"discriminator/{part}" for part in state}
     assert run_step(trainer, 4)[1] == {f"generator/{part}" for part in (*state, "average")}
 

@@ -77,7 +77,7 @@ def test_a_damaged_result_is_made_again(copied, unbroken, name, damage):
 
 def test_a_changed_digit_in_a_manifest_and_stray_files_do_no_harm(copied, unbroken, caplog):
     manifest = copied / LAST / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 9'))
+    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 9'))
     (copied / "checkpoints/step-000000008/._shard.safetensors").write_text("left by macOS")
     (copied / ".123.partial.model.safetensors").write_text("left by a kill")
     (copied / "metrics.jsonl").write_bytes(b"\0\xff\n{}\n" + (copied / "metrics.jsonl").read_bytes())

@@ -119,7 +119,9 @@ class BenchTrainer:
                 "weights": player.parameters,
                 "buffers": {plain_name(name): buffer for name, buffer in player.model.named_buffers()},
                 "ema": player.ema_parameters,
-                **player.moments,
+                "optimizer": {
+                    name: t for name, t in player.optimization.tensors().items() if "group" not in name
+                },
             }
             for kind, tensors in groups.items():
                 for name, tensor in tensors.items():

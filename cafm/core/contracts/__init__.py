@@ -16,6 +16,7 @@ KINDS: dict[str, type] = {
     "regularizer": training.Regularizer,
     "schedule": training.Schedule,
     "curve": training.Curve,
+    "optimizer": training.OptimizerMethod,
     "source": data.Source,
     "codec": data.Codec,
     "conditioner": data.Conditioner,

@@ -39,6 +39,22 @@ class ComponentOptions:
         return default if name.startswith("_") else getattr(self._component, name, default)
 
 
+class StateOptions(ComponentOptions):
+    """Optional attributes of any component that takes part in training.
+
+    observe(step, player, statistics): called after each step with its logged numbers, which are floats and
+        the same on every rank.
+    state_dict(), load_state_dict(state): give and restore what checkpoints save of it. The state may nest
+        dictionaries, lists, tuples, numbers, text, tensors and arrays.
+    per_rank: whether its state belongs to one rank's data, and so starts afresh on another number of ranks.
+    """
+
+    observe: Method = None
+    state_dict: Method = None
+    load_state_dict: Method = None
+    per_rank: bool = False
+
+
 class InterpolantOptions(ComponentOptions):
     """Optional attributes of an interpolant.
 
@@ -99,9 +115,30 @@ class ScheduleOptions(ComponentOptions):
     """Optional attributes of a schedule.
 
     updates(steps): returns each player's number of updates. Without it, those of a very long run are estimated.
+    warmup: the number of steps before G's turns begin. A run of exactly that length is allowed.
     """
 
     updates: Method = None
+    warmup: int = 0
+
+
+class RegularizerOptions(ComponentOptions):
+    """Optional attributes of a regularizer.
+
+    models(build): returns frozen models by name, which it then finds in `Contest.models`.
+    """
+
+    models: Method = None
+
+
+class OptimizerOptions(ComponentOptions):
+    """Optional attributes of an optimizer.
+
+    state_size(parameter, betas): how many numbers it keeps for a parameter. `cafm check` otherwise assumes two
+        for each weight.
+    """
+
+    state_size: Method = None
 
 
 class SourceOptions(ComponentOptions):
@@ -230,6 +267,8 @@ OPTIONS: dict[str, type[ComponentOptions]] = {
     "network": NetworkOptions,
     "objective": ObjectiveOptions,
     "schedule": ScheduleOptions,
+    "regularizer": RegularizerOptions,
+    "optimizer": OptimizerOptions,
     "source": SourceOptions,
     "codec": CodecOptions,
     "conditioner": ConditionerOptions,

@@ -22,7 +22,7 @@ class Curve(Protocol):
     """Gives a number that changes during training, such as a learning rate or a loss weight."""
 
     def __call__(self, step: int) -> float:
-        """Return the value at `step`, which counts from 0. It may depend on nothing else."""
+        """Return the value at `step`, which counts from 0. Without `state_dict`, it may depend on nothing else."""
 
 
 def value_at(setting: float | Curve, step: int) -> float:
@@ -35,7 +35,22 @@ class Schedule(Protocol):
     """Decides which player each step updates."""
 
     def __call__(self, step: int) -> str:
-        """Return "generator" or "discriminator" for `step`, which counts from 0. It may depend on nothing else."""
+        """Return "generator" or "discriminator" for `step`, which counts from 0.
+
+        Without `state_dict`, the answer may depend on nothing else. With it, the run calls this once a step.
+        """
+
+
+@runtime_checkable
+class OptimizerMethod(Protocol):
+    """Makes the optimizer of one player."""
+
+    def __call__(self, parameters: dict[str, nn.Parameter]) -> Any:
+        """Return a `torch.optim.Optimizer` of the parameters, whose `step` needs no closure.
+
+        Add any of the keywords `betas`, `weight_decay` and `epsilon` to receive those settings of `Optimizer`.
+        Before each step, the run sets a group's "lr" to `Optimizer.rate`, times its "lr_scale" if it has one.
+        """
 
 
 class Batch(NamedTuple):
@@ -65,13 +80,21 @@ class Losses:
 class NetworkBuilder(Protocol):
     """Builds the networks that the run configures. Arguments replace the run's own, such as `shape`."""
 
-    shape: tuple[int, ...]  # of one sample in the flow's space
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample in the flow's space."""
 
     def generator(self, **arguments: Any) -> "Generator":
         """Build `Run.network`, wrapped so that it returns a velocity."""
 
     def discriminator(self, **arguments: Any) -> nn.Module:
         """Build `Run.discriminator`, or else `Run.network` with one number as its output."""
+
+    def teacher(self, name: str = "teacher") -> "Generator":
+        """Build a frozen generator, as the bindings of `name/Frozen` say. By default it has INIT's weights."""
+
+    def backbone(self, name: str = "backbone", **arguments: Any) -> nn.Module:
+        """Build the frozen network `name/Frozen.network`, whose output may be anything."""
 
 
 @runtime_checkable
@@ -82,7 +105,7 @@ class Objective(Protocol):
     """
 
     def models(self, build: NetworkBuilder) -> dict[str, nn.Module]:
-        """Build each player's model. One of them must be "generator", from `build.generator()`."""
+        """Build each player's model, and any frozen ones. One must be "generator", from `build.generator()`."""
 
     def __call__(self, player: str, models: Mapping[str, nn.Module], batch: Batch, step: int) -> Losses:
         """Return the losses of `player` on one micro-batch. Only its model is trainable during the call."""
@@ -126,9 +149,14 @@ class Contest:
     potential: Tensor  # (B,): D's own value
     velocity: Tensor  # (B, ...): G's velocity
     span: Tensor  # (B,): the time that a step of G covers, at least 0.001; 1 in continuous time
-    rescore: Callable[
-        [Tensor], Tensor
-    ]  # logits (K, b) of other candidates (K, b, ...) of the first b samples
+    # The logits (K, b) of other candidates (K, b, ...) of the first b samples.
+    rescore: Callable[[Tensor], Tensor]
+    # CAFM and AFM fill in the rest. An objective of your own may leave out what its regularizers do not read.
+    x_t: Any = None  # (B, ...): G's input
+    t: Any = None  # (B,): its time
+    condition: Any = None  # a TensorDict of B conditions, after dropout
+    target: Tensor | None = None  # (B, ...): what flow matching compares `velocity` with; None under AFM
+    models: Mapping[str, Any] = field(default_factory=dict)  # the players' and the frozen ones, by name
 
 
 @runtime_checkable
