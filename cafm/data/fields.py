@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image
 from cafm.core.contracts.data import Field, FieldKind
 from cafm.data import images
 from cafm.data.buckets import Size
-from cafm.data.npy import read_array
+from cafm.data.npy import read_array, require_finite
 from cafm.utils.errors import Unreadable, UsageError, abridged, require
 
 RESERVED = frozenset({"x", "label", "text", "features", "tokens", "mirrored", "component"})
@@ -138,11 +139,16 @@ def conform(
         raise Unreadable(f"it has the shape {x.shape}, not {shape}")
     if x.dtype != dtype and ((value.kind and x.dtype == np.uint8) or not _converts(x.dtype, dtype)):
         raise Unreadable(f"it holds {x.dtype}, not {dtype}")
-    with np.errstate(over="ignore"):
-        x = x.astype(dtype, copy=False)
-    if dtype.kind == "f" and not np.isfinite(x).all():
-        raise Unreadable("it holds values that are not finite")
-    return x
+    return require_finite(x).astype(dtype, copy=False)
+
+
+@contextmanager
+def blaming(request: Request) -> Iterator[None]:
+    """Name the field in the message of an `Unreadable` within the block."""
+    try:
+        yield
+    except Unreadable as error:
+        raise Unreadable(f"its field {request.name} is unusable: {error}") from error
 
 
 def _converts(found: np.dtype, wanted: np.dtype) -> bool:

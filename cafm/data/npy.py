@@ -8,6 +8,8 @@ from numpy.lib import format as npy
 
 from cafm.utils.errors import Unreadable
 
+LARGEST = float(np.finfo(np.float32).max)
+
 
 def array_bytes(array: np.ndarray) -> bytes:
     """Serialize an array as `np.save` does, but without building the same header for every sample."""
@@ -27,6 +29,13 @@ def read_array(data: bytes, any_numbers: bool = False) -> np.ndarray:
         return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
     except Exception as error:  # a damaged header also fails in Python's tokenizer
         raise Unreadable(f"its array is unusable: {error}") from error
+
+
+def require_finite(x: np.ndarray) -> np.ndarray:
+    """Return the array, or raise `Unreadable` if float32 cannot hold it."""
+    if x.dtype.kind == "f" and x.size and not float(np.abs(x).max()) <= LARGEST:
+        raise Unreadable("it holds values that are not finite in float32")
+    return x
 
 
 @lru_cache(64)

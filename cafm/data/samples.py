@@ -15,7 +15,7 @@ from torch import Tensor
 from cafm.core.contracts.data import Field
 from cafm.data import images
 from cafm.data.buckets import Size
-from cafm.data.fields import Request, Value, conform, decode_value, describe, numbers
+from cafm.data.fields import Request, Value, blaming, conform, decode_value, describe, numbers
 from cafm.data.npy import array_bytes, read_array  # noqa: F401
 from cafm.data.records import Record
 from cafm.data.tars import Member
@@ -77,10 +77,8 @@ class Decoder:
             size, box = image.size[::-1], images.kept_box(image, self.shape[1], self.shape[2], self.bucketed)
         values = {}
         for request, field in self.fields:
-            try:
+            with blaming(request):
                 values[request.name] = conform(field_of(record, request, field), field, size, box)
-            except Unreadable as error:
-                raise Unreadable(f"its field {request.name} is unusable: {error}") from error
         return values
 
     def _array(self, x: Image.Image | np.ndarray, record: Record) -> np.ndarray:
@@ -159,10 +157,9 @@ def as_image(payload: Image.Image | np.ndarray) -> Image.Image | None:
 
 def further_file(record: Record, request: Request) -> Member | None:
     """Find the file that holds a field. The sample's own image is none."""
-    file = record.further(request.member) or record.further(f"{request.name}.npy")  # as `cafm pack` stores it
-    if file is None or file is payload_file(record):
-        return None
-    if not file.regular:
+    found = map(record.further, (request.member, f"{request.name}.npy"))  # the second is how a pack has it
+    file = next((file for file in found if file and file is not payload_file(record)), None)
+    if file and not file.regular:
         raise Unreadable(f"{file.name} is a link")
     return file
 

@@ -1,17 +1,19 @@
-"""Pack images into shuffled WebDataset shards with a manifest.
+"""Pack images, a table of numbers or other arrays into shuffled WebDataset shards with a manifest.
 
 SOURCE is a folder of images (flat, or one folder per class, with captions in .txt files or a table),
-a CSV or JSONL table, an .npy, .npz or IDX file, or other shards. An interrupted pack continues.
+a CSV or JSONL table of images, a CSV of numbers, an .npy, .npz or IDX file, or other shards.
+An interrupted pack continues.
 """
 
 import argparse
 import math
+import re
 from dataclasses import fields
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cafm.utils.errors import counted, require
+from cafm.utils.errors import abridged, counted, require
 
 if TYPE_CHECKING:
     from cafm.data.manifest import Manifest
@@ -54,6 +56,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--classes",
         metavar="FILE|sorted|none",
         help="class names in order, one a line; or how to number them",
+    )
+
+    add = parser.add_argument_group("tables of numbers, and other arrays").add_argument
+    add("--raw", action="store_true", help="the arrays are no images: keep their shape and their values")
+    add(
+        "--channel-axis",
+        type=_axis,
+        metavar="N|none",
+        help="the axis of a raw sample whose entries are standardised apart (default: told from the data)",
+    )
+    add("--columns", nargs="+", metavar="NAME", help="the columns of numbers to learn (default: all)")
+    add("--label-column", metavar="NAME|none", help="the column of classes (default: label or class)")
+    add("--header", choices=("yes", "no"), help="whether the first row names the columns, if that is unclear")
+    add("--decimal", choices=("point", "comma"), help="the decimal mark, if that is unclear")
+
+    add = parser.add_argument_group("other conditions").add_argument
+    add(
+        "--fields",
+        nargs="+",
+        default=(),
+        metavar="NAME[:KIND][=PATH]",
+        help="further members of each sample to keep, such as a mask; KIND is image, mask or array",
     )
 
     add = parser.add_argument_group("latents").add_argument
@@ -109,7 +133,15 @@ def run(options: argparse.Namespace) -> None:
         _print_list(f"Passed over {counted(manifest.skipped, 'file')}", options.out / SKIPPED)
 
 
+def _axis(text: str) -> int | str:
+    """Parse the value of --channel-axis."""
+    if not re.fullmatch(r"none|-?\d+", text):
+        raise argparse.ArgumentTypeError(f"must be the number of an axis or none, not {text}")
+    return text if text == "none" else int(text)
+
+
 def _print_list(heading: str, file: Path) -> None:
+    """Print a heading, and the first lines of the file that lists what it counts."""
     if not file.is_file():  # deleted since an earlier command finished the pack
         print(f"{heading}.")
         return
@@ -119,7 +151,7 @@ def _print_list(heading: str, file: Path) -> None:
 
 
 def summary(manifest: "Manifest", out: Path) -> str:
-    """Describe a finished pack in two or three lines."""
+    """Describe a finished pack in a few lines."""
     names, megabytes = manifest.class_names, sum(shard.bytes or 0 for shard in manifest.shards) / 1e6
     details = [
         (manifest.buckets, " or other shapes of that area"),
@@ -127,14 +159,21 @@ def summary(manifest: "Manifest", out: Path) -> str:
         (manifest.captions, ", with captions"),
         (manifest.conditioner, " and their features"),
     ]
-    form = "×".join(map(str, manifest.shape)) + "".join(words for present, words in details if present)
+    columns = manifest.arrays.columns if manifest.arrays else ()
+    form = counted(len(columns), "column") if columns else "×".join(map(str, manifest.shape))
+    form += "".join(words for present, words in details if present)
     lines = [
         f"{out}: {counted(manifest.count, 'sample')} of {form}, "
         f"in {counted(len(manifest.shards), 'shard')} ({megabytes:,.1f} MB)"
     ]
+    if columns:
+        lines.append(f"Columns: {abridged(columns, 10)}")
+    for name, field in manifest.fields.items():
+        shape = "×".join(map(str, field["shape"])) or "one number"
+        lines.append(f"Field {name}: {field['kind']} of {shape}, {field['dtype']}")
     used = [f"{n} = {names[n]} ({count:,})" for n, count in enumerate(manifest.class_counts) if count]
     listed = ", ".join([*used[:10], "…"] if len(used) > 10 else used)
     lines.append(f"{counted(len(names), 'class')}: {listed}" if names else "No classes.")
     if len(used) < len(names):
-        lines.append(f"{len(names) - len(used):,} classes have no image, and keep their numbers.")
+        lines.append(f"{len(names) - len(used):,} classes have no sample, and keep their numbers.")
     return "\n".join(lines)

@@ -11,11 +11,12 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image
 
+from cafm.core.contracts.data import ArrayInfo, Field
 from cafm.data import images
 from cafm.data.buckets import Size, nearest
-from cafm.data.npy import array_bytes
+from cafm.data.fields import Request, blaming, conform, decode_value, for_bucket
+from cafm.data.npy import array_bytes, require_finite
 from cafm.data.packing.items import Decode, Item, read_and_hash
 from cafm.data.ranges import Scaling
 from cafm.data.workers import init_worker
@@ -48,33 +49,50 @@ class Converter:
     shape: tuple[int, ...]
     format: str  # of SAVE_OPTIONS, or "npy" for an array
     buckets: Sequence[Size] = ()
+    arrays: ArrayInfo | None = None  # for samples that keep their values
+    fields: Sequence[tuple[Request, Field]] = ()
 
     def __call__(self, item: Item) -> Converted:
-        item, data = read_and_hash(item)
+        item, contents = read_and_hash(item)
         if item.problem:
             return Converted(item, {})
         try:
-            members = self._members(self.decode(data, self.scaling))
+            members = self._members(*self.values(contents))
         except Unreadable as error:
             return Converted(item._replace(problem=str(error)), {})
-        return Converted(item, members, item.extension in MAY_HAVE_FRAMES and images.has_more_frames(data))
+        more_frames = item.extension in MAY_HAVE_FRAMES and images.has_more_frames(contents[0])
+        return Converted(item, members, more_frames)
 
-    def _members(self, x: Image.Image | np.ndarray) -> dict[str, bytes]:
+    def values(self, contents: Sequence[bytes]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Decode the bytes of a sample and of its fields into what a run will read, or raise `Unreadable`."""
+        x, size, box, fields = self.decode(contents[0], self.scaling), None, images.WHOLE, self.fields
         if isinstance(x, np.ndarray):
-            if x.shape != self.shape or len(self.shape) != 1:
+            if x.shape != self.shape or not self.arrays:
                 raise Unreadable(f"it is a {x.dtype} array of shape {x.shape}, not an image")
-            return {"npy": array_bytes(x)}
-        channels, height, width = self.shape
-        size = {}
-        if self.buckets:
-            height, width = self.buckets[int(nearest(self.buckets, x.height, x.width))]
-            size["json"] = json.dumps({"height": height, "width": width}).encode()
-        pixels = images.to_array(images.fit(x, height, width, bucketed=bool(self.buckets)), channels)
+            x = require_finite(x)
+            x = x if x.dtype.itemsize <= 4 else x.astype(self.arrays.dtype)
+        else:
+            channels, height, width = self.shape
+            if self.buckets:
+                height, width = self.buckets[int(nearest(self.buckets, x.height, x.width))]
+                fields = [(r, for_bucket(field, self.buckets[0], (height, width))) for r, field in fields]
+            size, box = x.size[::-1], images.kept_box(x, height, width, bool(self.buckets))
+            x = images.to_array(images.fit(x, height, width, bool(self.buckets)), channels)
+        further = {}
+        for (request, field), data in zip(fields, contents[1:], strict=True):
+            with blaming(request):
+                further[request.name] = conform(decode_value(data, field["kind"]), field, size, box)
+        return x, further
+
+    def _members(self, x: np.ndarray, fields: dict[str, np.ndarray]) -> dict[str, bytes]:
         if self.format == "npy":
-            return {"npy": array_bytes(pixels), **size}
-        file = BytesIO()
-        images.from_array(pixels).save(file, **SAVE_OPTIONS[self.format])  # from pixels, so without metadata
-        return {self.format: file.getvalue(), **size}
+            members = {"npy": array_bytes(x)}
+        else:  # from pixels, so without metadata
+            images.from_array(x).save(file := BytesIO(), **SAVE_OPTIONS[self.format])
+            members = {self.format: file.getvalue()}
+        if self.buckets:
+            members["json"] = json.dumps({"height": x.shape[1], "width": x.shape[2]}).encode()
+        return members | {f"{name}.npy": array_bytes(value) for name, value in fields.items()}
 
 
 def parallel_map(work: Callable[[Item], T], items: Iterable[Item], workers: int) -> Generator[T, None, None]:

@@ -1,22 +1,30 @@
 """Images in folders, with classes from the folders' names and captions from files beside them."""
 
+import json
 import logging
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from stat import S_ISREG
 
 from PIL import Image
 
+from cafm.core.contracts.data import ArrayInfo
+from cafm.data.fields import Request
 from cafm.data.images import EXTENSIONS, FORMATS
-from cafm.data.packing.items import Item, ItemSource
-from cafm.data.packing.tables import TableRow, only_table, read_table, report_unused_columns
+from cafm.data.packing.fields import SUFFIXES as FIELD_SUFFIXES
+from cafm.data.packing.fields import FieldFinder, whole_file
+from cafm.data.packing.items import Item, ItemSource, Part
+from cafm.data.packing.raw import decode_array
+from cafm.data.packing.tables import TableRow, cell, only_table, read_table, report_unused_columns
 from cafm.data.records import TABLES
-from cafm.utils.errors import require
+from cafm.utils.errors import Unreadable, require
 from cafm.utils.imagenet import imagenet_synsets
 
 SYSTEM_FILES = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"})
@@ -32,10 +40,26 @@ log = logging.getLogger(__name__)
 
 
 class ImageFolder:
-    """Lists the images below `root`, except those in `out`. Classes are the folders at `class_depth`."""
+    """Lists the images below `root`, except those in `out`. Classes are the folders at `class_depth`.
 
-    def __init__(self, root: Path, out: Path, class_depth: int | None) -> None:
-        self.root, self.out = root, out.resolve()
+    With `raw`, the samples are .npy files instead. `finder` finds their fields.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        out: Path,
+        class_depth: int | None,
+        finder: FieldFinder | None = None,
+        raw: bool = False,
+    ) -> None:
+        self.root, self.out, self.raw = root, out.resolve(), raw
+        self.finder = finder or FieldFinder((), out)
+        for place in self.finder.places.values():
+            require(
+                place.is_dir() and not place.resolve().is_relative_to(root.resolve()),
+                f"{place} must be a folder outside {root}. Give the samples' own folder as the source.",
+            )
         self.used: set[str] = set()  # the tables, the files that they name, and the captions that were read
         self.depth = self._class_depth() if class_depth is None else class_depth
 
@@ -44,9 +68,13 @@ class ImageFolder:
         tables = {"": table} if table else {}
         if find_tables:
             tables = self._tables()
-        labelled = any(row.label is not None for path in tables.values() for row in read_table(path))
+        labelled = any(row.label is not None for path in tables.values() for row in self._rows(path))
         skipped: list[str] = []
-        return ItemSource(self._items(tables, labelled, skipped), numbered=labelled, skipped=skipped)
+        source = ItemSource(self._items(tables, labelled, skipped), numbered=labelled, skipped=skipped)
+        return replace(source, decode=decode_array, arrays=ArrayInfo()) if self.raw else source
+
+    def _rows(self, table: Path) -> Iterator[TableRow]:
+        return read_table(table, described=bool(self.finder.requests))
 
     def _tables(self) -> dict[str, Path]:
         """Find each table, by the folder that it describes, as in Hugging Face's train/metadata.jsonl."""
@@ -67,19 +95,20 @@ class ImageFolder:
     def _items(self, tables: dict[str, Path], labelled: bool, skipped: list[str]) -> Iterator[Item]:
         for prefix, table in tables.items():
             self.used.add(os.path.relpath(table, self.root))
-            for number, row in enumerate(read_table(table), 1):
+            for number, row in enumerate(self._rows(table), 1):
                 name = self._name_of(row, prefix, table)
                 self.used.add(name)
                 item = self._item(name, row.label if labelled else self._class_of(name))
                 item = item._replace(text=row.text) if row.text else self._with_sidecar(item)
-                yield item._replace(name=f"{name} (row {number})")
-            report_unused_columns(table)
+                yield self._with_fields(item, (row, prefix, table))._replace(name=f"{name} (row {number})")
+            report_unused_columns(table, [request.member for request in self.finder.requests])
         others = []
         for name, cause in self._walk():
             if cause is None and (listing := _described_by(name, tables)):
                 cause = f"it has no row in {listing.name}"
             if cause is None:
-                yield self._with_sidecar(self._item(name, None if labelled else self._class_of(name)))
+                item = self._item(name, None if labelled else self._class_of(name))
+                yield self._with_fields(self._with_sidecar(item))
             else:
                 others.append((name, cause))
         # Only now is it known which captions belong to an image.
@@ -111,6 +140,31 @@ class ImageFolder:
                 except UnicodeDecodeError:
                     return item._replace(problem="its caption is not UTF-8 text")
         return item
+
+    def _with_fields(self, item: Item, listed: tuple[TableRow, str, Path] | None = None) -> Item:
+        """Give the item its fields: from the row in which a table lists it, or else from files like its own."""
+        if item.problem or not self.finder.requests:
+            return item
+        try:
+            return item._replace(
+                fields=[self._field(each, item.name, listed) for each in self.finder.requests]
+            )
+        except Unreadable as error:
+            return item._replace(problem=str(error))
+
+    def _field(self, request: Request, name: str, listed: tuple[TableRow, str, Path] | None) -> Part:
+        value = cell(listed[0].cells, [request.member]) if listed else None
+        if listed is None or value is None:
+            return self.finder.sidecar(request, self.root, name, self.used)
+        if isinstance(value, str) and _extension(value) in FIELD_SUFFIXES:
+            row, prefix, table = listed
+            self.used.add(file := self._name_of(row._replace(file=value), prefix, table))
+            if not (self.root / file).is_file():
+                raise Unreadable(f"{file}, its field {request.name}, is missing")
+            return whole_file(self.root / file)
+        with suppress(ValueError, TypeError, RecursionError):  # a CSV holds numbers and lists as text
+            value = json.loads(value)
+        return self.finder.from_json(request, value)
 
     def _item(self, name: str, label: str | None) -> Item:
         file = f"{self.root}/{name}"
@@ -160,6 +214,10 @@ class ImageFolder:
                 yield name, "it is hidden, or belongs to the operating system"
             elif entry.is_dir():
                 yield from self._walk(f"{name}/", (*parents, here))
+            elif self.finder.is_sidecar(name):
+                yield name, "it is no sample's field"
+            elif self.raw:
+                yield name, None if kind == "npy" else "it is no .npy file"
             elif kind in PICTURES or (not kind and entry.is_file() and _looks_like_a_picture(entry)):
                 yield name, None
             else:

@@ -14,12 +14,15 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from cafm.core.contracts.data import ArrayInfo
+from cafm.data.fields import Request
 from cafm.data.images import decode_image
 from cafm.data.ranges import Scaling
 from cafm.data.tars import MAX_MEMBER_BYTES
 from cafm.utils.errors import Unreadable
 
-Decode = Callable[[bytes, Scaling], Image.Image | np.ndarray]  # an item's bytes → an image, or a vector
+Decode = Callable[[bytes, Scaling], Image.Image | np.ndarray]  # an item's bytes → an image, or an array
+Part = tuple[str, int, int]  # a file, and the start and the size of a range of its bytes
 
 
 class Item(NamedTuple):
@@ -35,6 +38,7 @@ class Item(NamedTuple):
     problem: str | None = None  # why it is left out
     extension: str = ""  # of an image file
     content: str | None = None  # a checksum of its bytes, once they have been read
+    fields: Sequence[Part] = ()  # an image, .npy or JSON file for each of its source's `fields`
 
     @property
     def identity(self) -> list[str | None]:
@@ -53,6 +57,10 @@ class ItemSource:
     class_names: Sequence[str] = ()  # of those numbers
     scaling: Scaling | None = None  # None if it must be found by reading the image files
     skipped: list[str] = field(default_factory=list)  # "name: cause"; complete once `items` has been read
+    arrays: ArrayInfo | None = (
+        None  # set if the samples keep their values; its statistics are yet to be found
+    )
+    fields: Sequence[Request] = ()
 
 
 class PackingOrder:
@@ -65,7 +73,7 @@ class PackingOrder:
         )
         self.labels: Counter[str | None] = Counter()
         self.count, self.captioned, self.dates = 0, False, 0
-        listed = tqdm(items, "listing", unit=" images", delay=2, leave=False)
+        listed = tqdm(items, "listing", unit=" samples", delay=2, leave=False)
         self.database.executemany("INSERT INTO items VALUES (?, ?)", (self._row(i, seed) for i in listed))
 
     def __iter__(self) -> Iterator[Item]:
@@ -95,23 +103,29 @@ def read_item(item: Item) -> bytes:
     """Read an item's bytes, or raise `Unreadable`."""
     if item.problem:
         raise Unreadable(item.problem)
-    if item.size > MAX_MEMBER_BYTES:
+    return read_part((item.file, item.start, item.size))
+
+
+def read_part(part: Part) -> bytes:
+    """Read a range of a file, or raise `Unreadable`."""
+    name, start, size = part
+    if size > MAX_MEMBER_BYTES:
         raise Unreadable(f"it is larger than the limit of {MAX_MEMBER_BYTES >> 30} GiB")
     try:
-        with open(item.file, "rb") as file:  # noqa: PTH123 (a Path costs as much as the read)
-            file.seek(item.start)
-            return file.read(item.size)
+        with open(name, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
+            file.seek(start)
+            return file.read(size)
     except OSError as error:
         raise Unreadable(error.strerror) from error
 
 
-def read_and_hash(item: Item) -> tuple[Item, bytes]:
-    """Return the item with the checksum of its bytes, or else with its problem, and those bytes."""
+def read_and_hash(item: Item) -> tuple[Item, list[bytes]]:
+    """Return the item with its checksum or its problem, and the bytes of its sample and of each field."""
     try:
-        data = read_item(item)
+        contents = [read_item(item), *map(read_part, item.fields)]
     except Unreadable as error:
-        return item._replace(problem=str(error)), b""
-    return item._replace(content=hashlib.sha256(data).hexdigest()), data
+        return item._replace(problem=str(error)), []
+    return item._replace(content=" ".join(hashlib.sha256(data).hexdigest() for data in contents)), contents
 
 
 def spool(file: IO[bytes], path: Path) -> Path:

@@ -20,7 +20,7 @@ MAY_HAVE_HIGH_DEPTH = frozenset(
 PNG_DEPTH = 24  # the byte of a PNG file that gives its bits per value
 CHUNK_VALUES = 1 << 22
 DARK = 32  # 8-bit values that stay below this look black
-AS_VECTORS = "Other data keeps its values as vectors: save x.reshape(len(x), -1) as floats."
+AS_RAW = "Other data keeps its values with --raw."
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def scaling_of_array(x: np.ndarray, name: str, given: Range | None) -> Scaling:
     stats = sum(map(ValueStats.of, chunks), ValueStats())
     if (found := stats.range(kind)) is None:
         raise UsageError(
-            f"The values in {name} {stats.why_unclear}. For images, give --range BLACK WHITE. {AS_VECTORS}"
+            f"The values in {name} {stats.why_unclear}. For images, give --range BLACK WHITE. {AS_RAW}"
         )
     if kind == BYTES and found == FULL[BYTES]:
         if 0 < stats.high < DARK:

@@ -1,10 +1,13 @@
 """The options of a pack."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from cafm.core.contracts.data import Codec, Conditioner
 from cafm.data.ranges import Range
+from cafm.data.statistics import ChannelAxis
 
 
 @dataclass(frozen=True)
@@ -23,5 +26,12 @@ class Options:
     labels: Path | None = None
     class_depth: int | None = None
     classes: str | None = None
+    raw: bool = False
+    channel_axis: ChannelAxis = None
+    columns: Sequence[str] | None = None
+    label_column: str | None = None
+    header: Literal["yes", "no"] | None = None
+    decimal: Literal["point", "comma"] | None = None
+    fields: Sequence[str] = ()
     codec: Codec | None = None
     conditioner: Conditioner | None = None

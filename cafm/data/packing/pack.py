@@ -12,18 +12,17 @@ from typing import Any
 from tqdm import tqdm
 
 from cafm.core.contracts.options import CodecOptions
-from cafm.data.buckets import bucket_sizes
 from cafm.data.checksums import Checksum, checksum_header
-from cafm.data.images import MAX_PIXELS
 from cafm.data.locate import locate
 from cafm.data.manifest import NAME, Manifest, Shard
 from cafm.data.packing.classes import number_classes
 from cafm.data.packing.convert import Converted, Converter, parallel_map
 from cafm.data.packing.encode import caption_bytes, encode
 from cafm.data.packing.items import Item, ItemSource, PackingOrder, read_and_hash
-from cafm.data.packing.measure import scaling_of_files
 from cafm.data.packing.options import Options
 from cafm.data.packing.output import SKIPPED, UNREADABLE, Output, Receipt
+from cafm.data.packing.raw import report_channels
+from cafm.data.packing.settle import image_shape, settle
 from cafm.data.packing.sources import open_source
 from cafm.data.signatures import signature_of
 from cafm.data.streams import stream_records
@@ -43,17 +42,17 @@ def pack(source: str, out: Path, options: Options) -> Manifest:
     output = Output(out)
     with output.locked():
         opened = open_source(source, out, output.scratch, options)
-        shape = _shape(opened.shape, options, shown(source))
+        image_shape(opened, options, shown(source))  # wrong options are refused before the long listing
         with closing(PackingOrder(opened.items, options.seed, output.scratch / "plan")) as plan:
-            require(plan.count, f"{shown(source)} holds no images.")
-            return Packer(opened, plan, shape, output, options).run()
+            require(plan.count, f"{shown(source)} holds no {'.npy files' if options.raw else 'images'}.")
+            return Packer(opened, plan, shown(source), output, options).run()
 
 
 class Packer:
     """Settles the classes, range and format of a pack, and then writes its shards."""
 
     def __init__(
-        self, source: ItemSource, plan: PackingOrder, shape: tuple[int, ...], output: Output, options: Options
+        self, source: ItemSource, plan: PackingOrder, name: str, output: Output, options: Options
     ) -> None:
         self.plan, self.output, self.options, self.skipped = plan, output, options, source.skipped
         self.workers = options.workers or available_cores()
@@ -66,15 +65,22 @@ class Packer:
         require(
             plan.captioned or not options.conditioner, "--encode-captions needs captions, and found none."
         )
-        buckets = bucket_sizes(shape[-1]) if options.buckets else []
-        scaling = source.scaling or scaling_of_files(plan, source.decode, options.range, self.workers)
-        format = "npy" if options.codec or len(shape) == 1 else options.format
-        self.converter = Converter(source.decode, scaling, shape, format, buckets)
-        self.per_shard = options.shard_size or max(1, min(SHARD_SAMPLES, SHARD_BYTES // math.prod(shape)))
+        self.converter = converter = settle(source, plan, options, self.workers, name)
+        shape, buckets, scaling, format = (
+            converter.shape,
+            converter.buckets,
+            converter.scaling,
+            converter.format,
+        )
+        if converter.arrays and (options.raw or converter.arrays.columns):
+            report_channels(converter.arrays)
+        self.per_shard = options.shard_size or max(
+            1, min(SHARD_SAMPLES, SHARD_BYTES // _sample_bytes(converter))
+        )
         self.shards = range(math.ceil(plan.count / self.per_shard))
         crop = "nearest bucket" if buckets else "ADM centre crop"
         preprocessing: dict[str, Any] = {
-            "crop": crop if len(shape) == 3 else None,
+            "crop": None if converter.arrays else crop,
             "format": format,
             "seed": options.seed,
             "shard_size": self.per_shard,
@@ -85,6 +91,8 @@ class Packer:
             preprocessing["mirrored"] = False
         codec = signature_of(options.codec) if options.codec else None
         self.manifest = Manifest(shape, names, [], plan.captioned, preprocessing, codec)
+        self.manifest.arrays = converter.arrays
+        self.manifest.fields = {request.name: field for request, field in converter.fields}
         self.manifest.buckets = [list(size) for size in buckets]
         self.manifest.conditioner = signature_of(options.conditioner) if options.conditioner else None
 
@@ -98,7 +106,7 @@ class Packer:
         missing = [number for number in self.shards if number not in receipts]
         converted = parallel_map(self.converter, self._items(set(missing)), self.workers)
         done = sum(len(self._keys(number)) for number in receipts)
-        with closing(converted), tqdm(None, "packing", self.plan.count, unit=" images", initial=done) as bar:
+        with closing(converted), tqdm(None, "packing", self.plan.count, unit=" samples", initial=done) as bar:
             for number in missing:
                 receipts[number] = self._write_shard(number, converted, bar)
         return self._finish([receipts[number] for number in self.shards])
@@ -112,6 +120,8 @@ class Packer:
         except UsageError as error:
             raise UsageError(f"{error.message} For that, choose a new folder or delete this one.") from error
         self._require_same(earlier is not None and _settings(earlier) == _settings(self.manifest))
+        if earlier and earlier.arrays and self.manifest.arrays:
+            self._require_same(earlier.arrays.axis == self.manifest.arrays.axis)
         return earlier
 
     def _confirm(self, earlier: Manifest) -> None:
@@ -144,7 +154,7 @@ class Packer:
         checksums = {number: Checksum() for number in sorted(numbers)}
         owners = [number for number in checksums for _ in self._keys(number)]
         with closing(parallel_map(_hashed, self._items(checksums), self.workers)) as items:
-            bar = tqdm(items, "comparing", len(owners), unit=" images", delay=2, leave=False)
+            bar = tqdm(items, "comparing", len(owners), unit=" samples", delay=2, leave=False)
             for number, item in zip(owners, bar, strict=True):
                 checksums[number].add_values(item.identity)
         return {number: str(checksum) for number, checksum in checksums.items()}
@@ -212,8 +222,9 @@ class Packer:
                 shard.unlink()
         if not manifest.count:
             (self.output.work / NAME).unlink()
+            kind = "arrays" if manifest.arrays else "images"
             raise UsageError(
-                f"None of the {len(unreadable)} images can be read. For example, {unreadable[0]}."
+                f"None of the {len(unreadable)} {kind} can be read. For example, {unreadable[0]}."
             )
         manifest.preprocessing["source_checksum"] = json_digest([receipt.source for receipt in receipts])
         manifest.unreadable, manifest.skipped = len(unreadable), len(skipped)
@@ -233,21 +244,9 @@ def _hashed(item: Item) -> Item:
     return read_and_hash(item)[0]
 
 
-def _shape(own: tuple[int, ...] | None, options: Options, source: str) -> tuple[int, ...]:
-    """Return the shape of the packed samples, from the options and the source's `own` shape, if it has one."""
-    if own and len(own) == 1:
-        require(
-            not (options.size or options.codec or options.buckets or options.range),
-            f"{source} holds vectors, which have no --size or --range. Images need (N, H, W) or (N, H, W, C).",
-        )
-        return own
-    sides = own[1:] if own else ()
-    if options.size:
-        sides = options.size, options.size
-    if not sides or (options.buckets and len(set(sides)) > 1):
-        raise UsageError("Give the side of the packed images, as in --size 256.")
-    require(math.prod(sides) <= MAX_PIXELS, f"Images of that size exceed the limit of {MAX_PIXELS:,} pixels.")
-    shape = (options.channels or (own[0] if own and not options.codec else 3), *sides)
-    if options.codec:
-        options.codec.shape(shape)  # refuses a size that it cannot encode
-    return shape
+def _sample_bytes(converter: Converter) -> int:
+    """Estimate the size of a sample before any compression."""
+    raw = converter.arrays and len(converter.shape) > 1
+    return math.prod(converter.shape) * (4 if raw else 1) + sum(
+        math.prod(f["shape"]) for _, f in converter.fields
+    )

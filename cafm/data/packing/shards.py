@@ -1,29 +1,34 @@
 """Other shards as the source of a pack."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from PIL import Image
 
+from cafm.core.contracts.data import ArrayInfo
 from cafm.data import images
+from cafm.data.fields import Request, blaming
 from cafm.data.locate import Location, file_name, locate
 from cafm.data.manifest import Shard
 from cafm.data.npy import read_array
-from cafm.data.packing.items import Item, ItemSource
+from cafm.data.packing.fields import FieldFinder
+from cafm.data.packing.items import Item, ItemSource, Part
 from cafm.data.packing.options import Options
+from cafm.data.packing.raw import decode_array
 from cafm.data.ranges import Scaling
 from cafm.data.records import ANNOTATIONS, PAYLOADS, Record, gathered_records, is_usable, usable
-from cafm.data.samples import captions_of, check_regular, payload_file, raw_label
+from cafm.data.samples import captions_of, check_regular, field_of, further_file, payload_file, raw_label
 from cafm.data.streams import stream_files
 from cafm.data.tars import Member
-from cafm.utils.errors import Unreadable, UsageError
+from cafm.utils.errors import Unreadable, UsageError, require
 from cafm.utils.imagenet import imagenet_synsets
 from cafm.utils.urls import shown
 
 
-def open_shards(source: str, scratch: Path, options: Options) -> ItemSource:
+def open_shards(source: str, scratch: Path, options: Options, finder: FieldFinder) -> ItemSource:
     """Open shards in any form that DATA takes. Packed images keep their values unless a range is given."""
     location = locate(source)
     manifest = location.manifest
@@ -31,18 +36,28 @@ def open_shards(source: str, scratch: Path, options: Options) -> ItemSource:
         raise UsageError(
             f"{shown(source)} holds latents, which cannot be packed again. Start from the images."
         )
+    require(not finder.places, "The fields of shards lie in the shards. Name them without =PATH.")
+    packed = manifest.fields if manifest else {}
+    finder.requests = [
+        request._replace(kind=packed[request.name]["kind"]) if request.name in packed else request
+        for request in finder.requests
+    ]
+    arrays = manifest.arrays if manifest else None
+    if options.raw or (manifest and len(manifest.shape) == 1):
+        arrays = arrays or ArrayInfo()
     skipped: list[str] = []
     return ItemSource(
-        _items(location, scratch / "images", skipped),
-        _decode_payload,
+        _items(location, scratch / "images", skipped, finder),
+        decode_array if arrays else _decode_payload,
         shape=manifest.shape if manifest and not manifest.buckets else None,
         class_names=manifest.class_names if manifest else (),
         scaling=Scaling() if manifest and not options.range else None,
         skipped=skipped,
+        arrays=arrays,
     )
 
 
-def _items(location: Location, copy: Path, skipped: list[str]) -> Iterator[Item]:
+def _items(location: Location, copy: Path, skipped: list[str], finder: FieldFinder) -> Iterator[Item]:
     """Yield the items of all shards. Images that cannot be reached by their offset are copied to `copy`."""
     seekable = location.seekable
     with copy.open("wb") as copied:
@@ -53,7 +68,11 @@ def _items(location: Location, copy: Path, skipped: list[str]) -> Iterator[Item]
             name, used = file_name(shard.name), set()
             for record in records:
                 if record.schema.payloads:
-                    yield from _items_of(record, name, number, shard.name if seekable else str(copy))
+                    yield from _items_of(record, name, number, shard.name if seekable else str(copy), finder)
+                    with suppress(Unreadable):
+                        used |= {
+                            f.start for request in finder.requests if (f := further_file(record, request))
+                        }
                     annotations = [file for field, file in record.files.items() if field in ANNOTATIONS]
                     used |= {file.start for file in [payload_file(record), *annotations]}
             skipped += [f"{name}: {f.name}: {_why_unused(f)}" for f in files if f.start not in used]
@@ -70,7 +89,9 @@ def _without_payloads(shard: Shard, copy: IO[bytes] | None) -> Iterator[Member]:
         yield file
 
 
-def _items_of(record: Record, shard_name: str, shard_number: int, path: str) -> Iterator[Item]:
+def _items_of(
+    record: Record, shard_name: str, shard_number: int, path: str, finder: FieldFinder
+) -> Iterator[Item]:
     """Yield one item for each of the sample's captions."""
     name = f"{shard_name}: {record.key} ({shard_number}:{min(file.start for file in record.files.values())})"
     synset = shard_name.partition(".")[0]  # ImageNet is distributed as one tar per class
@@ -78,13 +99,22 @@ def _items_of(record: Record, shard_name: str, shard_number: int, path: str) -> 
         check_regular(record)
         label = raw_label(record) or (synset if synset in imagenet_synsets() else None)
         captions: Sequence[str | None] = captions_of(record) or [None]
+        parts = [_part(record, request, path, finder) for request in finder.requests]
     except Unreadable as error:
         yield Item(name, problem=str(error))
         return
     file = payload_file(record)
     for count, text in enumerate(captions, 1):
         unique = name if count == 1 else f"{name} ({count})"
-        yield Item(unique, path, file.offset, file.size, label, text, extension=file.extension)
+        yield Item(unique, path, file.offset, file.size, label, text, extension=file.extension, fields=parts)
+
+
+def _part(record: Record, request: Request, path: str, finder: FieldFinder) -> Part:
+    with blaming(request):
+        file = further_file(record, request)
+        if file and file.extension in PAYLOADS:
+            return path, file.offset, file.size
+        return finder.inline(field_of(record, request).array)
 
 
 def _why_unused(file: Member) -> str:

@@ -7,10 +7,13 @@ from pathlib import Path
 from cafm.data.locate import is_shard, require_present
 from cafm.data.manifest import NAME, is_ours
 from cafm.data.packing.arrays import arrays_in, is_array_file, labels_beside, open_array
+from cafm.data.packing.csv_numbers import open_numbers
+from cafm.data.packing.fields import FieldFinder
 from cafm.data.packing.folders import PICTURES, ImageFolder
 from cafm.data.packing.items import ItemSource
 from cafm.data.packing.options import Options
 from cafm.data.packing.shards import open_shards
+from cafm.data.packing.tables import lists_files
 from cafm.data.records import TABLE_SUFFIXES
 from cafm.data.tars import SUFFIXES
 from cafm.utils.errors import UsageError, require
@@ -20,6 +23,26 @@ log = logging.getLogger(__name__)
 
 def open_source(source: str, out: Path, scratch: Path, options: Options) -> ItemSource:
     """Open a folder of images, a table, an array or shards. `scratch` takes any temporary copies."""
+    finder = FieldFinder(options.fields, scratch)
+    opened = _open(source, out, scratch, options, finder)
+    table_options = options.columns or options.label_column or options.header or options.decimal
+    require(
+        not table_options or (opened.arrays and opened.arrays.columns),
+        "--columns, --label-column, --header and --decimal are for a CSV of numbers.",
+    )
+    opened.fields = finder.requests
+    return opened
+
+
+def is_number_table(source: str, options: Options) -> bool:
+    """Whether a source is a CSV whose rows are the samples, and not one that lists files."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if not (os.path.isfile(path) and path.suffix.lower() in (".csv", ".tsv")):  # noqa: PTH113
+        return False
+    return bool(options.columns) or not (options.size or lists_files(path))
+
+
+def _open(source: str, out: Path, scratch: Path, options: Options, finder: FieldFinder) -> ItemSource:
     require_present(source)
     # Unlike Path's methods, these never raise for a URL or a long pattern.
     path = Path(os.path.expanduser(source))  # noqa: PTH111
@@ -29,11 +52,15 @@ def open_source(source: str, out: Path, scratch: Path, options: Options) -> Item
         log.info("Reading %s.", array)
     if options.labels and not array:
         raise UsageError("--labels is for NumPy and IDX files. For a folder of images, use --table.")
+    if is_number_table(source, options):
+        require(not (options.table or finder.places), f"--table and NAME=PATH do not apply to {source}.")
+        return open_numbers(path, scratch, options, finder)
     if is_file and path.suffix.lower() in TABLE_SUFFIXES:
-        return ImageFolder(path.parent, out, options.class_depth or 0).collection(path)
+        return ImageFolder(path.parent, out, options.class_depth or 0, finder, options.raw).collection(path)
     if is_folder and not array and not holds_shards(path):
         table = None if options.table == Path("none") else options.table
-        return ImageFolder(path, out, options.class_depth).collection(table, find_tables=not options.table)
+        folder = ImageFolder(path, out, options.class_depth, finder, options.raw)
+        return folder.collection(table, find_tables=not options.table)
     require(
         array or not is_file or path.name == NAME or is_shard(path.name),
         f"{source} cannot be packed. Give a folder, a table ({', '.join(TABLE_SUFFIXES)}), "
@@ -43,9 +70,9 @@ def open_source(source: str, out: Path, scratch: Path, options: Options) -> Item
         raise UsageError("--table and --class-depth are for folders of images.")
     if array:
         labels = options.labels or labels_beside(array)
-        opened, read = open_array(array, labels, scratch, options), [array, labels]
+        opened, read = open_array(array, labels, scratch, options, finder), [array, labels]
     else:
-        opened = open_shards(source, scratch, options)
+        opened = open_shards(source, scratch, options, finder)
         read = [file for file in path.iterdir() if is_shard(file.name)] if is_folder else []
     if is_folder and not _is_packed(path):
         used = {file.resolve() for file in [*read, out] if file}

@@ -18,7 +18,7 @@ COLUMNS = (
     "It needs a column file_name (or file, image, path), and one of caption (or text, prompt) "
     "and label (or class)."
 )
-NO_HEADER = f"has no image column, or no header. {COLUMNS} Points go in an .npy file of floats."
+NO_HEADER = f"has no image column, or no header. {COLUMNS}"
 FENCE = re.compile(r"```\w*")  # around a table that was copied from a chat or a page
 
 Cells = dict[str, Any]  # by the plain name of their column
@@ -33,6 +33,7 @@ class TableRow(NamedTuple):
     file: str
     label: str | None
     text: str | None
+    cells: Cells
 
 
 def only_table(found: Sequence[Path]) -> Path:
@@ -43,9 +44,16 @@ def only_table(found: Sequence[Path]) -> Path:
     return tables[0]
 
 
-def read_table(path: Path) -> Iterator[TableRow]:
-    """Yield the rows of a table of images."""
-    described = False
+def lists_files(path: Path) -> bool:
+    """Whether a table has a column of file names. If not, its rows may be samples themselves."""
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        return True
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        return _find_header(file, FILE_NAMES, columns=2) is not None
+
+
+def read_table(path: Path, described: bool = False) -> Iterator[TableRow]:
+    """Yield the rows of a table of images. It must give captions or labels, unless `described` by fields."""
     for line, cells in read_cells(path, FILE_NAMES, NO_HEADER):
         name, label, text = (cell(cells, names) for names in (FILE_NAMES, LABEL_NAMES, TEXT_NAMES))
         require(isinstance(name, str), f"{path}, line {line}, names no file. {COLUMNS}")
@@ -54,14 +62,16 @@ def read_table(path: Path) -> Iterator[TableRow]:
             f"{path}, line {line}: a label or caption must be one value. Give each its own line.",
         )
         described = described or label is not None or text is not None
-        yield TableRow(line, name, *(None if value is None else str(value) for value in (label, text)))
+        label, text = (None if value is None else str(value) for value in (label, text))
+        yield TableRow(line, name, label, text, cells)
     require(described, f"{path} has no captions or labels. {COLUMNS}")
 
 
-def report_unused_columns(path: Path) -> None:
-    """Log the columns that give neither the file, the label nor the caption."""
+def report_unused_columns(path: Path, fields: Sequence[str]) -> None:
+    """Log the columns that give neither the file, the label, the caption nor one of the `fields`."""
     _, cells = next(read_cells(path, FILE_NAMES, NO_HEADER))
     used = [_column(cells, names) for names in (FILE_NAMES, LABEL_NAMES, TEXT_NAMES)]
+    used += map(plain_name, fields)
     if unused := [name for name in cells if name and name not in used]:
         log.info("These columns of %s are not packed: %s.", path, ", ".join(unused))
 
@@ -90,10 +100,10 @@ def cell(cells: Cells, names: Sequence[str]) -> Any:
 
 
 def _column(cells: Cells, names: Sequence[str]) -> str | None:
-    return next((key for key in map(_plain, names) if key in cells), None)
+    return next((key for key in map(plain_name, names) if key in cells), None)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Normalize a column's name, so that "File Name", "file_name" and "filename" are one."""
     return re.sub(r"[\W_]", "", name).lower()
 
@@ -103,7 +113,7 @@ def _json_rows(file: IO[str], path: Path) -> Iterator[tuple[int, Cells]]:
         if text.strip():
             try:
                 cells = json.loads(text, parse_constant=lambda _: None).items()  # pandas writes NaN for none
-                yield line, {_plain(name): value for name, value in cells}
+                yield line, {plain_name(name): value for name, value in cells}
             except (json.JSONDecodeError, AttributeError, RecursionError):
                 raise UsageError(f"{path}, line {line}, is not one JSON object.") from None
 
@@ -111,7 +121,7 @@ def _json_rows(file: IO[str], path: Path) -> Iterator[tuple[int, Cells]]:
 def _csv_rows(
     file: IO[str], path: Path, above: int, delimiter: str, header: list[str]
 ) -> Iterator[tuple[int, Cells]]:
-    known = [name for name in header if name in map(_plain, chain(FILE_NAMES, LABEL_NAMES, TEXT_NAMES))]
+    known = [name for name in header if name in map(plain_name, chain(FILE_NAMES, LABEL_NAMES, TEXT_NAMES))]
     require(len(set(known)) == len(known), f"{path} has two columns of the same name. Rename one.")
     reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
     try:
@@ -122,7 +132,7 @@ def _csv_rows(
                 f"{path}, line {line}, has more cells than the header. Quote text that has {delimiter!r}.",
             )
             content = "".join(cells).strip()
-            if content and not FENCE.fullmatch(content) and list(map(_plain, cells)) != header:
+            if content and not FENCE.fullmatch(content) and list(map(plain_name, cells)) != header:
                 yield line, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise UsageError(f"{path}, line {above + reader.line_num}: {error}. Check its quotes.") from None
@@ -134,10 +144,12 @@ def _find_header(
     """Find the header's line, its delimiter and its columns. A title may precede it."""
     for number, line in enumerate(islice(lines, 20), 1):
         headers = {
-            delimiter: [_plain(name) for name in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
+            delimiter: [
+                plain_name(name) for name in next(csv.reader([line[:10_000]], delimiter=delimiter), [])
+            ]
             for delimiter in ",;\t|"
         }
         for delimiter, header in sorted(headers.items(), key=lambda entry: -len(entry[1])):
-            if len(header) >= columns and any(_plain(name) in header for name in needed):
+            if len(header) >= columns and any(plain_name(name) in header for name in needed):
                 return number, delimiter, header
     return None

@@ -90,7 +90,7 @@ def test_one_infinite_value_costs_one_image(pack_array, tmp_path):
 )
 def test_what_may_be_no_image_is_refused(pack_array, capsys, shape):
     assert pack_array(np.random.default_rng(0).uniform(-1, 1, shape)) == 2
-    assert "as vectors" in capsys.readouterr().err
+    assert "--raw" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 32), (1, 3, 12, 9)])
