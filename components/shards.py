@@ -1,5 +1,6 @@
 """Samples from WebDataset shards."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,14 +14,16 @@ from tensordict import TensorDict
 import cafm
 from cafm.core.contracts.data import Batches, Cursor, DataInfo, Field, LatentForm, Latents
 from cafm.data import images
+from cafm.data.access import use_index
 from cafm.data.batches import CorruptionCounter, Feed, collate
 from cafm.data.buckets import Size, bucket_sizes, nearest
 from cafm.data.digest import content_digest, stream_identities
 from cafm.data.fields import Request, for_bucket, packed_field, parse_requests
-from cafm.data.index import Index
+from cafm.data.index import Index, local_index
 from cafm.data.indexed import IndexedBatches
 from cafm.data.locate import BUILT_IN, Location, locate
 from cafm.data.records import Record
+from cafm.data.remote_index import RemoteIndex
 from cafm.data.samples import (
     Decoder,
     Sample,
@@ -30,6 +33,7 @@ from cafm.data.samples import (
     raw_label,
     unless_corrupt,
 )
+from cafm.data.storage.cache import ShardCache
 from cafm.data.streams import StreamFeed, stream_records
 from cafm.data.workers import default_workers
 from cafm.utils.errors import Unreadable, UsageError, require
@@ -42,7 +46,7 @@ PROBED = 32  # shards without a manifest are judged by this many of their first 
 class Shards:
     """WebDataset shards: every sample once per epoch, in an order fixed by the seed.
 
-    path: a folder, file, glob, brace pattern or URL; "digits" and "digits-test" are built in.
+    path: a folder, file, glob, brace pattern or address such as s3://…; "digits" and "digits-test" are built in.
     size: the side that the run expects. Packed shards must have it; others are cropped to it.
     classes: their number, where no manifest states it; 0 ignores labels.
     channels: 1 or 3, to convert the images.
@@ -51,9 +55,11 @@ class Shards:
     buckets: keep aspect ratios, at the area size². Packed shards keep them if they were packed so.
     fields: further members of each sample for the conditioner, such as ["mask", "depth:image"].
     latents: the form in which the arrays hold latents of the run's VAE, if another program computed them.
+    stream: read each shard from start to end, not by index; by default, where an index is impossible or costly.
+    cache_gb: the room on the local disk for copies of remote shards.
     """
 
-    adjustable = ("workers", "max_corrupt")
+    adjustable = ("workers", "max_corrupt", "cache_gb")
     locations = ("path",)
 
     def __init__(
@@ -68,6 +74,8 @@ class Shards:
         buckets: bool = False,
         fields: Sequence[str] = (),
         latents: LatentForm | None = None,
+        stream: bool | None = None,
+        cache_gb: float = 0.0,
     ) -> None:
         require(size is None or size > 0, f"Shards.size must be positive, not {size}.")
         require(min(classes or 0, workers or 0) >= 0, "Shards.classes and Shards.workers cannot be negative.")
@@ -77,6 +85,8 @@ class Shards:
         self.captions, self.max_corrupt, self.buckets = captions, max_corrupt, buckets
         self.requests, self.latents = parse_requests(fields), latents
         require(not (latents and buckets), "Latents from another program cannot be sorted into buckets.")
+        require(0 <= cache_gb < math.inf, f"Shards.cache_gb must be a size from 0 on, not {cache_gb}.")
+        self.stream, self.cache = stream, ShardCache(round(cache_gb * 1e9)) if cache_gb else None
         self.name = shown(path) if isinstance(path, str) else "DATA"
 
     @cached_property
@@ -103,8 +113,12 @@ class Shards:
 
     def batches(self, cursor: Cursor) -> Batches:
         corruption = CorruptionCounter(self.max_corrupt, self.info.count)
-        if not self._indexed:
-            return StreamFeed(self._location.shards, self._decoder, cursor, self.workers, corruption)
+        began_as_stream = (
+            self._location.remote and self.stream is None and any(cursor.saved) and not self._sizes
+        )
+        if began_as_stream or not self._indexed:
+            shards = self._location.shards
+            return StreamFeed(shards, self._decoder, cursor, self.workers, corruption, self.cache)
         dataset = IndexedBatches(self._index, self._decoders, self._bucket_of, cursor)
         return Feed(dataset.iterate(self.workers), corruption)
 
@@ -115,7 +129,7 @@ class Shards:
                 yield collate(chunk).fields()
 
     def _digest(self) -> str:
-        if self._location.seekable:
+        if self._indexed and not self._location.compressed:
             return content_digest(self._location, [shard.checksum for shard in self._index.shards])
         return content_digest(self._location, stream_identities(self._location.shards))
 
@@ -126,10 +140,11 @@ class Shards:
 
     def _samples(self) -> Iterator[Sample]:
         corruption = CorruptionCounter(self.max_corrupt, self.info.count)
-        pairs = ((self._decoder, record) for record in self._records())
+        pairs = ((self._decoder, record) for record in self._records(self.cache))
         if self._bucket_of is not None:
             numbers = self._bucket_of.argsort(kind="stable")
-            pairs = ((self._decoders[self._bucket_of[n]], self._index[n]) for n in numbers)
+            records = zip(self._bucket_of[numbers], self._index.records(numbers), strict=True)
+            pairs = ((self._decoders[bucket], record) for bucket, record in records)
         for decoder, record in pairs:
             try:
                 yield decoder(record)
@@ -138,10 +153,10 @@ class Shards:
                 corruption.add(1, [(record.name, str(error))])
         corruption.report()
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self, cache: ShardCache | None = None) -> Iterator[Record]:
         if self._indexed:
             return iter(self._index)
-        return chain.from_iterable(map(stream_records, self._location.shards))
+        return chain.from_iterable(stream_records(shard, cache) for shard in self._location.shards)
 
     @cached_property
     def _location(self) -> Location:
@@ -151,11 +166,17 @@ class Shards:
 
     @cached_property
     def _indexed(self) -> bool:
-        return self._location.seekable or self.name in BUILT_IN
+        if self.name in BUILT_IN:
+            return not self.stream
+        manifest = self._location.manifest
+        buckets = bool(manifest.buckets) if manifest else self.buckets
+        return use_index(self._location, self.name, self.stream, buckets)
 
     @cached_property
     def _index(self) -> Index:
-        return Index(self._location.shards, in_memory=self.name in BUILT_IN)
+        if self._location.remote:
+            return RemoteIndex(self._location.shards, self.cache)
+        return local_index(self._location.shards, in_memory=self.name in BUILT_IN)
 
     @cached_property
     def _sizes(self) -> list[Size]:
@@ -169,8 +190,9 @@ class Shards:
             sizes = bucket_sizes(self.size) if self.size and self.buckets else []
         require(
             self._indexed or not sizes,
-            f"Buckets need uncompressed shards on a local or mounted disk, unlike {self.name}. Copy them there, "
-            "or stream square crops: pack without --buckets, or set Shards.buckets=False.",
+            f"Buckets need uncompressed shards that are read by index, but {self.name} is streamed. Copy it to a "
+            "disk or a store with byte ranges, or stream square crops: pack without --buckets, or set "
+            "Shards.buckets=False.",
         )
         return sizes
 
@@ -275,7 +297,7 @@ class Shards:
         if self.classes is not None:
             return self.classes
         labelled = any(unless_corrupt(raw_label, record) is not None for record in records)
-        if self._location.remote:
+        if self._location.remote and not self._indexed:
             require(
                 not labelled,
                 f"{self.name} has labels, but no manifest says how many classes there are. "

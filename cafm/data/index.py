@@ -1,11 +1,12 @@
-"""Random access to local shards through each sample's offsets."""
+"""Random access to shards through each sample's offsets."""
 
 import logging
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -24,11 +25,13 @@ from cafm.data.records import (
     usable,
 )
 from cafm.data.samples import has_caption, label_of, measured_size, stated_size, unless_corrupt
+from cafm.data.storage.background import map_in_threads
 from cafm.data.tars import END, Member, read_members, reporting_damage
 from cafm.utils.errors import UsageError
 from cafm.utils.files import CacheEntry, file_version
+from cafm.utils.urls import shown
 
-CACHE_FOLDER = "index-v3"
+CACHE_FOLDER = "index-v4"
 WHOLE_BYTES = 256 << 20  # data sets up to this size are read in full for their checksums
 CHECKSUM_BYTES = 32
 # A range of bytes in a shard. A sample has several if its files lie apart, and the first describes it.
@@ -45,9 +48,8 @@ log = logging.getLogger(__name__)
 class Index:
     """The samples of all shards, numbered in stored order."""
 
-    def __init__(self, shards: Sequence[Shard], in_memory: bool = False) -> None:
-        ends_only = sum(Path(shard.name).stat().st_size for shard in shards) > WHOLE_BYTES
-        self.shards = _map_shards(lambda shard: ShardIndex(shard, ends_only, in_memory), shards)
+    def __init__(self, shards: Sequence["ShardIndex"]) -> None:
+        self.shards = shards
         self.counts = np.array([len(shard) for shard in self.shards])
         self.firsts = np.cumsum(self.counts) - self.counts
         spans = np.concatenate([shard.spans for shard in self.shards])
@@ -59,42 +61,68 @@ class Index:
         return int(self.counts.sum())
 
     def __iter__(self) -> Iterator[Record]:
-        return map(self.__getitem__, range(len(self)))
+        return self.records(range(len(self)))
 
     def __getitem__(self, number: int) -> Record:
+        shard, place = self.find(number)
+        return shard[place]
+
+    def find(self, number: int) -> tuple["ShardIndex", int]:
+        """Return a sample's shard, and its number within that."""
         which = int(self.firsts.searchsorted(number, side="right")) - 1
-        return self.shards[which][number - int(self.firsts[which])]
+        return self.shards[which], number - int(self.firsts[which])
+
+    def records(self, numbers: Iterable[int]) -> Iterator[Record]:
+        """Yield the samples with these numbers."""
+        return map(self.__getitem__, numbers)
 
     def sizes(self) -> np.ndarray:
         """Return each image's height and width, as (samples, 2); zeros for an unreadable one."""
-        return np.concatenate(_map_shards(ShardIndex.sizes, self.shards))
+        return np.concatenate(map_shards(ShardIndex.sizes, self.shards))
 
 
-class ShardIndex:
-    """The samples of one shard. A compressed one can be scanned, but its samples are read only `in_memory`."""
+def local_index(shards: Sequence[Shard], in_memory: bool = False) -> Index:
+    """Index shards on a disk, or load their index from the cache."""
+    ends_only = is_large(Path(shard.name).stat().st_size for shard in shards)
+    return Index(map_shards(lambda shard: LocalShardIndex(shard, ends_only, in_memory), shards))
 
-    def __init__(self, shard: Shard, ends_only: bool, in_memory: bool) -> None:
-        self.shard, self.ends_only, self.content = shard, ends_only, None
-        self.version = file_version(Path(shard.name).stat())
-        if in_memory:
-            with open_shard(shard) as file:
-                self.content = file.read()
-        self.checksum, self.spans = self._load()
+
+def is_large(sizes: Iterable[int]) -> bool:
+    """Whether shards of these sizes are too much to read in full whenever a run starts."""
+    return sum(sizes) > WHOLE_BYTES
+
+
+class ShardIndex(ABC):
+    """The samples of one shard."""
+
+    def __init__(self, shard: Shard, checksum: str, spans: np.ndarray) -> None:
+        self.shard, self.name, self.checksum, self.spans = shard, shown(shard.name), checksum, spans
         # Sample n has the spans from bounds[n] to bounds[n + 1].
-        self.bounds = np.append(np.flatnonzero(self.spans["first"]), len(self.spans))
-        shard.check_checksum(self.checksum)
+        self.bounds = np.append(np.flatnonzero(spans["first"]), len(spans))
+        shard.check_checksum(checksum)
         shard.check_count(len(self))
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
+    @abstractmethod
     def __getitem__(self, number: int) -> Record:
-        spans = self.spans[self.bounds[number] : self.bounds[number + 1]].tolist()
-        data = b"".join([*(self._read(start, end) for start, end, *_ in spans), END])
-        files = list(read_members(BytesIO(data), self.shard.name))
+        """Read one sample."""
+
+    def ranges(self, number: int) -> list[tuple[int, int]]:
+        """Return the start and the end of each of a sample's spans."""
+        return [span[:2] for span in self.spans[self.bounds[number] : self.bounds[number + 1]].tolist()]
+
+    def parse(self, parts: Iterable[bytes]) -> Record:
+        """Make a sample of the bytes in its spans."""
+        files = list(read_members(BytesIO(b"".join([*parts, END])), self.name))
         if not files or not all(map(is_usable, files)):
             raise self._changed()
-        return Record.of(files, key_of(files[0]), self.shard.name)
+        return Record.of(files, key_of(files[0]), self.name)
+
+    def records(self, numbers: Iterable[int]) -> Iterator[Record]:
+        """Yield the samples with these numbers."""
+        return map(self.__getitem__, numbers)
 
     def sizes(self) -> np.ndarray:
         """Return each image's height and width. An image is read only if its sample does not state them."""
@@ -102,24 +130,46 @@ class ShardIndex:
 
     def _measure(self) -> bytes:
         sizes = np.column_stack([self.spans["height"], self.spans["width"]])[self.bounds[:-1]]
-        for number in np.flatnonzero(sizes[:, 0] == 0).tolist():
-            sizes[number] = unless_corrupt(measured_size, self[number]) or 0
+        unknown = np.flatnonzero(sizes[:, 0] == 0).tolist()
+        for number, record in zip(unknown, self.records(unknown), strict=True):
+            sizes[number] = unless_corrupt(measured_size, record) or 0
         return sizes.tobytes()
+
+    @abstractmethod
+    def _cached(self, purpose: str, compute: Callable[[], bytes]) -> bytes:
+        """Return what `compute` gives for this version of the shard."""
+
+    def _changed(self) -> UsageError:
+        return UsageError(f"The shard {self.name} changed after it was opened. Start again.")
+
+
+class LocalShardIndex(ShardIndex):
+    """A shard on a disk. A compressed one can be scanned, but its samples are read only `in_memory`."""
+
+    def __init__(self, shard: Shard, ends_only: bool, in_memory: bool) -> None:
+        self.shard, self.ends_only, self.content = shard, ends_only, None
+        self.version = file_version(Path(shard.name).stat())
+        if in_memory:
+            with open_shard(shard) as file:
+                self.content = file.read()
+        super().__init__(shard, *self._load())
+
+    def __getitem__(self, number: int) -> Record:
+        return self.parse(self._read(start, end) for start, end in self.ranges(number))
 
     def _load(self) -> tuple[str, np.ndarray]:
         """Return the shard's checksum and its spans."""
-        scan = self._cached("ends" if self.ends_only else "whole", self._scan)
-        return scan[:CHECKSUM_BYTES].hex(), np.frombuffer(scan, SPAN, offset=CHECKSUM_BYTES)
+        found = self._cached("ends" if self.ends_only else "whole", self._scan)
+        return found[:CHECKSUM_BYTES].hex(), np.frombuffer(found, SPAN, offset=CHECKSUM_BYTES)
 
     def _cached(self, purpose: str, compute: Callable[[], bytes]) -> bytes:
         entry = CacheEntry(CACHE_FOLDER, purpose, [Path(self.shard.name).resolve()])
         return entry.load() or entry.store(compute())
 
     def _scan(self) -> bytes:
-        try:
-            return _scan(self.shard, self.ends_only, adjacent_records)
-        except Scattered:
-            return _scan(self.shard, self.ends_only, gathered_records)
+        with open_shard(self.shard) as file:
+            checksum, spans = scan(file, self.shard.name, self.ends_only)
+        return bytes.fromhex(checksum) + spans.tobytes()
 
     def _read(self, start: int, end: int) -> bytes:
         if self.content:
@@ -138,19 +188,26 @@ class ShardIndex:
         except OSError as error:
             raise UsageError(f"The shard {name} can no longer be read: {error.strerror}.") from error
 
-    def _changed(self) -> UsageError:
-        return UsageError(f"The shard {self.shard.name} changed after it was opened. Start again.")
+
+def scan(file: IO[bytes], name: str, ends_only: bool) -> tuple[str, np.ndarray]:
+    """Return a shard's checksum and the spans of its samples. `ends_only` skips the middle of large files."""
+    try:
+        return _scan(file, name, ends_only, adjacent_records)
+    except Scattered:
+        return _scan(file, name, ends_only, gathered_records)
 
 
-def _scan(shard: Shard, ends_only: bool, group: Callable[..., Iterator[Record]]) -> bytes:
-    """Return a shard's checksum, followed by the spans of the samples into which `group` sorts its files."""
-    with open_shard(shard) as file, reporting_damage(shard.name):
+def _scan(
+    file: IO[bytes], name: str, ends_only: bool, group: Callable[..., Iterator[Record]]
+) -> tuple[str, np.ndarray]:
+    with reporting_damage(name):
+        file.seek(0)
         stated = read_checksum(file) if ends_only else None
         file.seek(0)
         checksum = Checksum()
-        members = _hashed(usable(read_members(file, shard.name, ends_only), shard.name), checksum)
-        spans = np.fromiter(_spans(group(members, shard.name)), SPAN)
-    return bytes.fromhex(stated or str(checksum)) + spans.tobytes()
+        members = _hashed(usable(read_members(file, name, ends_only), name), checksum)
+        spans = np.fromiter(_spans(group(members, name)), SPAN)
+    return stated or str(checksum), spans
 
 
 def _hashed(members: Iterable[Member], checksum: Checksum) -> Iterator[Member]:
@@ -177,10 +234,10 @@ def _spans(records: Iterable[Record]) -> Iterator[tuple[int, int, bool, int, boo
         yield start, end, start == first.start, *description
 
 
-def _map_shards(work: Callable[[A], B], shards: Sequence[A]) -> list[B]:
+def map_shards(work: Callable[[A], B], shards: Sequence[A], threads: int = 1) -> list[B]:
     """Apply `work` to each shard. Each rank starts at another, and finds the others' results in the cache."""
     first = len(shards) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
-    numbers, quiet = [*range(first, len(shards)), *range(first)], not log.isEnabledFor(logging.INFO)
-    bar = tqdm(numbers, "indexing", unit="shard", delay=2, leave=False, disable=quiet)
-    results = {number: work(shards[number]) for number in bar}
-    return [results[number] for number in range(len(shards))]
+    done = map_in_threads(work, [*shards[first:], *shards[:first]], threads)
+    quiet = not log.isEnabledFor(logging.INFO)
+    results = list(tqdm(done, "indexing", len(shards), unit="shard", delay=2, leave=False, disable=quiet))
+    return results[len(shards) - first :] + results[: len(shards) - first]

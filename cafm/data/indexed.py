@@ -3,15 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from cafm.core.contracts.data import Cursor
 from cafm.data.batches import ATTEMPTS, Corrupt, WorkerBatch, first_readable, load_batch, loader_options
 from cafm.data.buckets import BucketOrder
 from cafm.data.index import Index
 from cafm.data.order import Order
+from cafm.data.read_ahead import Choice, ReadAhead
+from cafm.data.remote_index import RemoteIndex
 from cafm.data.samples import Decoder, Sample
 from cafm.utils.randomness import derive_seed
 
@@ -33,6 +36,7 @@ class IndexedBatches(Dataset):
         small = max(decoded, index.stored_bytes) <= MEMORY_BYTES
         self.in_memory = small and not self.buckets and not decoders[0].features
         self.decoded: dict[int, Sample] = {}
+        self.ahead: ReadAhead | None = None  # each worker starts its own
 
     def iterate(self, workers: int) -> Iterator[WorkerBatch]:
         """Yield the batches from the cursor's step on. Data that is kept in memory needs no workers."""
@@ -42,17 +46,28 @@ class IndexedBatches(Dataset):
         return iter(DataLoader(self, sampler=steps, **loader_options(workers)))
 
     def __getitem__(self, step: int) -> WorkerBatch:
+        return load_batch(partial(self._samples, step))
+
+    def _samples(self, step: int, corrupt: Corrupt) -> list[Sample]:
+        if not self.ahead and isinstance(self.index, RemoteIndex) and self.index.large:
+            worker = get_worker_info()  # the loader deals the steps out in turn
+            self.ahead = ReadAhead(self.index, self._choose, step, worker.num_workers if worker else 1)
+        bucket, numbers = self.ahead.take(step) if self.ahead else self._choose(step)
+        return [self._sample(number, bucket, corrupt) for number in numbers]
+
+    def _choose(self, step: int) -> Choice:
         share = self.cursor.share
         if self.buckets:
             bucket, numbers = self.buckets.take(step, share)
         else:
             bucket, numbers = 0, self.order.take(step * self.cursor.batch + share.start, len(share))
-        return load_batch(lambda corrupt: [self._sample(n, bucket, corrupt) for n in numbers.tolist()])
+        return bucket, numbers.tolist()
 
     def _sample(self, number: int, bucket: int, corrupt: Corrupt) -> Sample:
         if number in self.decoded:
             return self.decoded[number]
-        records = map(self.index.__getitem__, self._candidates(number, bucket))
+        read = self.ahead.record if self.ahead else self.index.__getitem__
+        records = map(read, self._candidates(number, bucket))
         sample = first_readable(records, self.decoders[bucket], corrupt)
         if self.in_memory:
             self.decoded[number] = sample

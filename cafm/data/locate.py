@@ -1,12 +1,12 @@
-"""Finds the shards that DATA names: built-in data, a folder, a file, a glob, a brace pattern or URLs."""
+"""Finds the shards that DATA names: built-in data, a folder, a file, a glob, a brace pattern or addresses."""
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote
@@ -14,10 +14,14 @@ from urllib.parse import unquote
 from braceexpand import braceexpand
 
 from cafm.data.manifest import NAME, UNFINISHED, Manifest, Shard
-from cafm.data.remote import NotServed, open_url
+from cafm.data.storage.cache import RemoteShard, ShardCache
+from cafm.data.storage.download import open_remote
+from cafm.data.storage.filesystems import require_readable, require_safe_protocol
+from cafm.data.storage.listing import WILDCARD, entries_of, matching
+from cafm.data.storage.retries import NotServed
 from cafm.data.tars import SUFFIXES, decompressor
 from cafm.utils.errors import UsageError, require, suggest
-from cafm.utils.urls import CREDENTIALS, is_url, shown, split_query
+from cafm.utils.urls import is_remote, is_url, shown, split_query
 
 BUILT_IN = {name: Path(__file__).parents[1] / "assets" / name for name in ("digits", "digits-test")}
 MAX_SHARDS = 1_000_000
@@ -34,21 +38,25 @@ class Location:
     @property
     def remote(self) -> bool:
         """Whether any shard is on a server."""
-        return any(is_url(shard.name) for shard in self.shards)
+        return any(is_remote(shard.name) for shard in self.shards)
+
+    @property
+    def compressed(self) -> bool:
+        """Whether any shard is compressed, so that its samples cannot be read by their offsets."""
+        return any(decompressor(file_name(shard.name)) for shard in self.shards)
 
     @property
     def seekable(self) -> bool:
-        """Whether all shards are local and uncompressed, so that samples can be read by their offsets."""
-        return not self.remote and not any(decompressor(shard.name) for shard in self.shards)
+        """Whether all shards are local and uncompressed."""
+        return not self.remote and not self.compressed
 
 
 def locate(data: str | Sequence[str]) -> Location:
     """Find the shards that `data` names, and what the manifests beside them say. `::` joins several parts."""
-    parts = data.split("::") if isinstance(data, str) else data
     read_folder = cache(_read_folder)
     shards: list[Shard] = []
     manifests: dict[str, Manifest | None] = {}  # by folder, and None for each shard that no manifest lists
-    for name in (name for part in parts for name in _expand(part.strip())):
+    for name in expand(data, is_shard):
         folder, only_file = _split(name)
         _, query = split_query(name)  # a signature, which the manifest and shards need too
         manifest, entries = read_folder(folder, query)
@@ -67,13 +75,40 @@ def locate(data: str | Sequence[str]) -> Location:
     return Location(list(dict.fromkeys(shards)), manifest)
 
 
+def expand(data: str | Sequence[str], wanted: Callable[[str], bool], kind: str = "shards") -> list[str]:
+    """List the files and folders that `data` names. Wildcards match packed folders, and files that are `wanted`."""
+    parts = data.split("::") if isinstance(data, str) else data
+    for part, following in pairwise(parts):
+        if is_remote(following) and not _exists(part):  # fsspec's chains, as in simplecache::s3://…
+            require_safe_protocol(part)
+    return [
+        match for part in parts for name in _names(part.strip()) for match in _matches(name, wanted, kind)
+    ]
+
+
 @contextmanager
-def open_shard(shard: Shard) -> Iterator[IO[bytes]]:
+def open_shard(shard: Shard, cache: ShardCache | None = None) -> Iterator[IO[bytes]]:
     """Open a shard as a plain tar, wherever it lies and however it is compressed."""
     decompress = decompressor(file_name(shard.name)) or nullcontext
-    stored = open_url(shard.name, shard.bytes) if is_url(shard.name) else Path(shard.name).open("rb")  # noqa: SIM115
-    with stored, decompress(stored) as file:
+    with _open_stored(shard, cache) as stored, decompress(stored) as file:
         yield file
+
+
+@contextmanager
+def _open_stored(shard: Shard, cache: ShardCache | None) -> Iterator[IO[bytes]]:
+    if not is_remote(shard.name):
+        with Path(shard.name).open("rb") as file:
+            yield file
+    elif cache and (copy := cache.fetch(remote := RemoteShard.of(shard))):
+        with copy:
+            try:
+                yield copy
+            except UsageError:
+                cache.discard(remote)  # the fault may lie in the copy alone
+                raise
+    else:
+        with open_remote(shard.name, shard.bytes) as download:
+            yield download
 
 
 def file_name(name: str) -> str:
@@ -92,8 +127,8 @@ def is_shard(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) and not name.startswith(".")
 
 
-def _expand(part: str) -> list[str]:
-    """Expand one part of DATA into the paths or URLs of folders and shards."""
+def _names(part: str) -> list[str]:
+    """Expand the braces in one part of DATA."""
     require(part, "DATA is empty. Set it to a folder of shards, which `cafm pack` makes.")
     if part in BUILT_IN:
         require(
@@ -101,24 +136,19 @@ def _expand(part: str) -> list[str]:
             f"{part} names both built-in data and a folder here. Write ./{part} for the folder.",
         )
         return [str(BUILT_IN[part])]
-    require(
-        not (is_url(part) and CREDENTIALS.match(part, part.index("://") + 3)),
-        "A URL in DATA cannot hold a password. Use a signed URL.",
-    )
     part = unquote(part.removeprefix("file://")) if part.startswith("file://") else part
-    if not is_url(part) and _exists(part):
-        return [str(Path(part).expanduser())]
-    require(
-        is_url(part) or not re.match(r"pipe:|\w+://", part),
-        f"DATA may name local files and http(s) URLs, but not {part.partition(':')[0]}: addresses. "
-        "Mount the storage, or use its https address.",
-    )
+    if is_remote(part):
+        require_readable(part)
+    elif _exists(part):
+        return [part]
+    elif part.startswith("pipe:"):
+        require_safe_protocol("pipe")
     try:
         names = list(islice(braceexpand(part, escape=False), MAX_SHARDS + 1))
     except ValueError:
         raise UsageError(f"The braces in {shown(part)} do not pair up.") from None
     require(len(names) <= MAX_SHARDS, f"{shown(part)} names more than the limit of {MAX_SHARDS:,} shards.")
-    return [match for name in names for match in ([name] if is_url(name) else _matches(name))]
+    return names
 
 
 def _exists(name: str) -> bool:
@@ -128,29 +158,36 @@ def _exists(name: str) -> bool:
         return False
 
 
-def _matches(pattern: str) -> list[str]:
-    if _exists(pattern):
+def _matches(pattern: str, wanted: Callable[[str], bool], kind: str) -> list[str]:
+    if is_remote(pattern):
+        if is_url(pattern) or not WILDCARD.search(pattern):
+            return [pattern]
+        matches = [name for name in matching(pattern) if wanted(file_name(name))]
+        matches = matches or matching(f"{pattern.rstrip('/')}/{NAME}")
+    elif _exists(pattern):
         return [str(Path(pattern).expanduser())]
-    found = map(Path, sorted(glob.glob(str(Path(pattern).expanduser()), recursive=True)))  # noqa: PTH207
-    matches = [str(path) for path in found if is_shard(path.name) or (path / NAME).is_file()]
-    require(matches, f"There are no shards at {shown(pattern)}.{suggest(pattern, BUILT_IN)}")
+    else:
+        found = map(Path, sorted(glob.glob(str(Path(pattern).expanduser()), recursive=True)))  # noqa: PTH207
+        matches = [str(path) for path in found if wanted(path.name) or (path / NAME).is_file()]
+    require(matches, f"There are no {kind} at {shown(pattern)}.{suggest(pattern, BUILT_IN)}")
     return matches
 
 
 def _split(name: str) -> tuple[str, str]:
     """Return the folder and the shard's file name, which is "" if the whole folder is meant."""
-    if is_url(name):
+    no_shard = f"{name} is no shard ({', '.join(SUFFIXES)}). Make shards with: cafm pack {name} OUT --size N"
+    if is_remote(name):
         address, _ = split_query(name)
         folder, _, file = address.rpartition("/")
-        whole = file in ("", NAME) or folder.endswith("/") or "." not in file
+        require(not file.lower().endswith((".parquet", ".npy", ".npz", ".csv")), no_shard)
+        # A server may give a shard any name, but a store's folders can be told from its files.
+        is_file = "." in file and file != NAME if is_url(name) else is_shard(file)
+        whole = folder.endswith("/") or not is_file
         return (address.removesuffix(NAME).rstrip("/"), "") if whole else (folder, file)
     path = Path(name)
     if path.is_dir():
         return name, ""
-    require(
-        path.name == NAME or path.name.lower().endswith(SUFFIXES),
-        f"{name} is no shard ({', '.join(SUFFIXES)}). Make shards with: cafm pack {name} OUT --size N",
-    )
+    require(path.name == NAME or path.name.lower().endswith(SUFFIXES), no_shard)
     return str(path.parent), "" if path.name == NAME else path.name
 
 
@@ -162,20 +199,21 @@ def _read_folder(folder: str, query: str) -> tuple[Manifest | None, dict[str, Sh
 
 def _manifest_in(folder: str, query: str) -> Manifest | None:
     name = f"{folder}/{NAME}"
-    if is_url(folder):
+    if is_remote(folder):
         try:
-            with open_url(name + query, pauses=(0, 0.5, 2)) as file:  # a wrong address should fail soon
+            with open_remote(name + query, pauses=(0, 0.5, 2)) as file:  # a wrong address should fail soon
                 return Manifest.parse(file.read(MAX_MANIFEST_BYTES), name)
         except NotServed:
             return None
     if Path(name).is_file():
         return Manifest.parse(Path(name).read_bytes(), name)
     require(not Path(name).is_symlink(), f"{name} is a link to a file that is missing. Copy the data again.")
-    require(
-        not Path(folder, UNFINISHED).exists(),
-        f"{folder} is only partly packed. Repeat the `cafm pack` command to finish it.",
-    )
+    _require_finished(folder, not Path(folder, UNFINISHED).exists())
     return None
+
+
+def _require_finished(folder: str, finished: bool) -> None:
+    require(finished, f"{folder} is only partly packed. Repeat the `cafm pack` command to finish it.")
 
 
 def _shards_in(folder: str) -> list[str]:
@@ -183,13 +221,21 @@ def _shards_in(folder: str) -> list[str]:
         not is_url(folder),
         f"{folder}/{NAME} is missing or forbidden. Name the shards, as in …/{{000..127}}.tar.",
     )
-    names = sorted(path.name for path in Path(folder).iterdir() if is_shard(path.name))
+    if is_remote(folder):
+        files = entries_of(folder)
+        _require_finished(folder, f"{UNFINISHED}/" not in files)
+        if NAME in files:  # either another tool's, or one that must not be passed over because it is denied
+            with open_remote(f"{folder}/{NAME}") as manifest:
+                manifest.read(1)
+    else:
+        files = sorted(path.name for path in Path(folder).iterdir())
+    names = [name for name in files if is_shard(name)]
     require(names, f"{folder} holds no shards. Make them with: cafm pack {folder} OUT --size N")
     return names
 
 
 def _checked(shard: Shard) -> Shard:
-    if not is_url(shard.name):
+    if not is_remote(shard.name):
         require(
             Path(shard.name).is_file(),
             f"The shard {shard.name} is missing. Copy it again, or remove the folder and pack anew.",

@@ -1,4 +1,4 @@
-"""Batches from shards that can only be read from start to end: remote or compressed ones.
+"""Batches from shards that are read from start to end, such as compressed ones.
 
 Each epoch's shards are shuffled and the epochs joined into one endless list, which is dealt out to the
 readers (one per worker of each rank) in turn. A reader shuffles what it reads in blocks.
@@ -31,6 +31,7 @@ from cafm.data.manifest import Shard
 from cafm.data.order import permutation
 from cafm.data.records import Record, adjacent_records, usable
 from cafm.data.samples import Decoder, Sample, label_of, unless_corrupt
+from cafm.data.storage.cache import ShardCache
 from cafm.data.tars import Member, read_members
 from cafm.utils.errors import UsageError, require
 from cafm.utils.urls import shown
@@ -41,11 +42,11 @@ SORTED_RUN = 64  # neighbours that share a class on average, beyond which shards
 log = logging.getLogger(__name__)
 
 
-def stream_files(shard: Shard) -> Iterator[Member]:
+def stream_files(shard: Shard, cache: ShardCache | None = None) -> Iterator[Member]:
     """Yield every file of a shard. Another shard in its place is noticed at the start, and damage at the end."""
     name = shown(shard.name)
     try:
-        with open_shard(shard) as file:
+        with open_shard(shard, cache) as file:
             if shard.checksum is None:
                 yield from read_members(file, name)
                 return
@@ -59,10 +60,10 @@ def stream_files(shard: Shard) -> Iterator[Member]:
         raise UsageError(f"The shard {name} cannot be read: {error.strerror or error}.") from error
 
 
-def stream_records(shard: Shard) -> Iterator[Record]:
+def stream_records(shard: Shard, cache: ShardCache | None = None) -> Iterator[Record]:
     """Yield every sample of a shard, and check their number at the end."""
     name, count = shown(shard.name), 0
-    for record in adjacent_records(usable(stream_files(shard), name), name):
+    for record in adjacent_records(usable(stream_files(shard, cache), name), name):
         count += 1
         yield record
     shard.check_count(count)
@@ -86,6 +87,7 @@ class StreamFeed(Feed):
         cursor: Cursor,
         workers: int,
         corruption: CorruptionCounter,
+        cache: ShardCache | None,
     ) -> None:
         states = [state for state in cursor.saved if state]
         saved = states[cursor.rank] if len(states) == cursor.ranks else None
@@ -93,8 +95,10 @@ class StreamFeed(Feed):
         turn = saved["turn"] if saved else max((state["turn"] + 1 for state in states), default=0)
         if states and not saved:
             log.warning("The number of ranks has changed, so the rest of each half-read shard is skipped.")
+        elif cursor.step and not states:
+            log.warning("The run read its data by index, but now streams it, so a new epoch begins.")
         with warnings.catch_warnings(action="ignore"):  # torchdata calls a function that torch deprecates
-            stream = Stream(shards, decoder, cursor, turn)
+            stream = Stream(shards, decoder, cursor, turn, cache)
             self.loader = StatefulDataLoader(stream, **loader_options(self.workers))
         if saved:
             self.loader.load_state_dict(saved["loader"])
@@ -117,6 +121,7 @@ class Stream(IterableDataset):
     decoder: Decoder
     cursor: Cursor
     first_turn: int
+    cache: ShardCache | None
 
     def __iter__(self) -> "Reader":
         worker = get_worker_info()
@@ -191,7 +196,7 @@ class Reader(Iterator[WorkerBatch]):
         for turn in itertools.count(start.turn, 1 if self.sharing else self.readers):
             epoch, position = divmod(turn, len(shards))
             shard = shards[permutation(len(shards), self.stream.cursor.seed, "shards", epoch)[position]]
-            for sample, record in enumerate(stream_records(shard)):
+            for sample, record in enumerate(stream_records(shard, self.stream.cache)):
                 mine = not self.sharing or (epoch + sample) % self.readers == self.number
                 if mine and (turn, sample) >= start[:2]:
                     yield Place(turn, sample), record

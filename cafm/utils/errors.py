@@ -15,6 +15,10 @@ EXTRAS = {
     "text": ["diffusers>=0.37", "transformers>=4.56", "jinja2>=3.1"],
     # The torchvision that comes with torch-fidelity could otherwise replace torch with one that is too new.
     "evaluation": ["torch-fidelity>=0.4", "transformers>=4.56", "torch>=2.11,<2.15"],
+    "s3": ["s3fs>=2025.3"],
+    "gs": ["gcsfs>=2025.3"],
+    "hf": ["huggingface-hub>=0.34"],
+    "parquet": ["pyarrow>=17"],
 }
 
 

@@ -16,6 +16,11 @@ def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
+def is_remote(name: str) -> bool:
+    """Whether this is the address of a server or a store, such as https://… or s3://…."""
+    return bool(re.match(r"(?!file://)[A-Za-z][\w+.-]+://", name))
+
+
 def shown(text: str) -> str:
     """Remove the passwords and queries of URLs. A query may hold any character, so all after it is cut off."""
     return QUERY.sub(r"\1", CREDENTIALS.sub("", text))

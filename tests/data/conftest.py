@@ -1,47 +1,83 @@
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import os
+import uuid
+from contextlib import ExitStack
+from types import SimpleNamespace
 
+import fsspec
 import pytest
 
-from cafm.data import remote
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Promises the whole file, then hangs up after `server.limit(request number)` bytes.
-
-    `server.intercept(handler)` may answer in its place, and then returns True.
-    """
-
-    def do_GET(self):
-        server, file = self.server, self.server.folder / self.path[1:].partition("?")[0]
-        if server.intercept(self):
-            return None
-        if file.parent.name == "signed" and not self.path.endswith("?key=1"):
-            return self.send_error(403)
-        if not file.is_file():
-            return self.send_error(404)
-        server.requests += 1
-        if (limit := server.limit(server.requests)) is None:
-            return self.send_error(503)
-        data, wanted = file.read_bytes(), server.ranges and self.headers["Range"]
-        data = data[int(wanted[6:-1]) :] if wanted else data
-        self.send_response(206 if wanted else 200)
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        return self.wfile.write(data[:limit])
-
-    def log_message(self, *_):
-        pass
+from cafm.data import index, indexed
+from cafm.data.storage import retries
+from tests.data.servers import Google, Hub, file_server, s3_server
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES_S", (0, 0, 0))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.url = tmp_path, f"http://127.0.0.1:{server.server_port}"
-        server.requests, server.ranges, server.limit = 0, True, lambda _: 1 << 30
-        server.intercept = lambda _: False
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+def loopback(tmp_path_factory, monkeypatch):
+    """Short pauses, and clients that find no real credentials and look for none."""
+    monkeypatch.setattr(retries, "PAUSES_S", (0, 0, 0))
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "HF_TOKEN"))]:
+        monkeypatch.delenv(name)
+    variables = {"no_proxy": "127.0.0.1", "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+    variables |= {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    for name, value in (variables | {"CAFM_CACHE": str(tmp_path_factory.mktemp("cache"))}).items():
+        monkeypatch.setenv(name, value)
+    for protocol in ("s3", "gs", "gcs", "hf"):
+        monkeypatch.setitem(fsspec.config.conf, protocol, {})
+
+
+@pytest.fixture
+def server(tmp_path, loopback):
+    with file_server(tmp_path) as server:
         yield server
-        server.shutdown()
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Data is treated as too large to keep in memory."""
+    monkeypatch.setattr(index, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(indexed, "MEMORY_BYTES", 0)
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(moto, loopback, monkeypatch):
+    """A new bucket, to which `upload(folder)` copies files."""
+    secrets = {"AWS_ACCESS_KEY_ID": "SECRETID", "AWS_SECRET_ACCESS_KEY": "SECRETKEY"}
+    for name, value in (secrets | {"AWS_ENDPOINT_URL": moto.url, "AWS_DEFAULT_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(name, value)
+    fs, bucket = fsspec.filesystem("s3", endpoint_url=moto.url), uuid.uuid4().hex
+    fs.mkdir(bucket)
+    moto.requests = moto.dropped = moto.drop_every = 0
+
+    def upload(folder):
+        for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+            fs.pipe_file(f"{bucket}/{folder.name}/{path.relative_to(folder)}", path.read_bytes())
+        return f"s3://{bucket}/{folder.name}"
+
+    return SimpleNamespace(upload=upload, server=moto, url=f"s3://{bucket}")
+
+
+@pytest.fixture(params=["s3", "gs", "hf"])
+def store(request, tmp_path, loopback, monkeypatch):
+    """`upload(folder)` returns the address of a folder in `tmp_path`, and `denied` is one without access."""
+    if request.param == "s3":
+        yield SimpleNamespace(upload=request.getfixturevalue("s3").upload, denied="s3://denied/a")
+        return
+    with ExitStack() as stack:
+        if request.param == "gs":
+            url = stack.enter_context(file_server(tmp_path, Google)).url
+            monkeypatch.setenv("STORAGE_EMULATOR_HOST", url)
+            for protocol in ("gs", "gcs"):
+                fsspec.config.conf[protocol] |= {"token": "anon", "endpoint_url": url, "project": "test"}
+            root, denied = "gs://data", "gs://denied/a"
+        else:
+            url = stack.enter_context(file_server(tmp_path, Hub)).url
+            monkeypatch.setenv("HF_ENDPOINT", url)
+            fsspec.config.conf["hf"] |= {"endpoint": url, "token": "hf_SECRET"}
+            root, denied = "hf://datasets/me/data", "hf://datasets/me/private/a"
+        yield SimpleNamespace(upload=lambda folder: f"{root}/{folder.relative_to(tmp_path)}", denied=denied)

@@ -88,13 +88,14 @@ def test_foreign_shards_are_known_by_images_labels_and_captions(tmp_path, size, 
     assert digest_of(tmp_path / f"renamed{suffix}") == digest_of(tmp_path / "a")
 
 
-def test_remote_foreign_shards_cost_a_bounded_number_of_requests(server, tmp_path, monkeypatch):
+def test_streamed_foreign_shards_cost_a_bounded_number_of_requests(server, tmp_path, monkeypatch):
     monkeypatch.setattr(digest, "PROBED_SHARDS", 3)
     shutil.copytree(write_shards(tmp_path / "a", [40] + [1] * 9), tmp_path / "b")
-    first, second = (digest_of(f"{server.url}/{n}/{{000..009}}.tar?sig={n}", classes=5) for n in "ab")
+    settings = {"classes": 5, "stream": True}
+    first, second = (digest_of(f"{server.url}/{n}/{{000..009}}.tar?sig={n}", **settings) for n in "ab")
     assert first == second and server.requests == 2 * (1 + 3)
     shutil.copy(tmp_path / "b/008.tar", tmp_path / "b/009.tar")
-    assert digest_of(f"{server.url}/b/{{000..009}}.tar", classes=5) != first
+    assert digest_of(f"{server.url}/b/{{000..009}}.tar", **settings) != first
 
 
 def test_built_in_data_and_a_copy_of_it_agree(tmp_path):
@@ -114,20 +115,21 @@ def test_a_shard_replaced_by_one_of_its_size_and_date_is_refused(server, tmp_pat
     assert "does not have the checksum" in capsys.readouterr().err
     monkeypatch.setattr(digest, "PROBED_SHARDS", 2)
     monkeypatch.setattr("cafm.components.shards.PROBED", 1)
-    batches = shards(f"{server.url}/a").once(batch=1)
+    batches = shards(f"{server.url}/a", stream=True).once(batch=1)
     assert [next(batches)["x"][0, 2048] for _ in range(2)] == [0, 0]
     with pytest.raises(UsageError, match=refusal):
         next(batches)
 
 
-def test_damage_within_a_shard_is_found_by_streams_and_by_packing_again(server, tmp_path, size):
+def test_damage_within_a_shard_is_found_by_downloads_and_by_packing_again(server, tmp_path, size):
     shard = packed(tmp_path / "a") / "shard-000002.tar"
     data = bytearray(shard.read_bytes())
     data[9000] ^= 1
     overwrite(shard, data)
     assert pack(tmp_path / "a.npy", tmp_path / "a", "--shard-size=2") == 2
-    with pytest.raises(UsageError, match="replaced or is damaged"):
-        everything(f"{server.url}/a")
+    for stream in (True, False):
+        with pytest.raises(UsageError, match="replaced or is damaged"):
+            everything(f"{server.url}/a", stream=stream)
 
 
 def test_a_replaced_shard_of_version_1_changes_the_digest(tmp_path, size):

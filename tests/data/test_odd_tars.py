@@ -71,6 +71,7 @@ def test_captions_under_other_names(tmp_path, key, field, content):
 
 
 def test_captions_that_start_late_are_found_or_refused(server, tmp_path):
+    server.ranges = False  # so the shards are streamed
     members = [(f"{n}.png", numbered_png(n)) for n in range(40)]
     assert captioned(write_tar(tmp_path / "a.tar", [*members, ("39.txt", b"cat")]))[-1] == (39, "cat")
     write_tar(tmp_path / "b.tar", [*members, ("39.cls", b"1")])

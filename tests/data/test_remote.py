@@ -4,8 +4,8 @@ import pytest
 
 from cafm import UsageError
 from cafm.config.syntax import read_file, read_override, unsigned
-from cafm.data import remote
-from cafm.data.remote import open_url
+from cafm.data.storage import retries
+from cafm.data.storage.download import open_remote
 from cafm.utils.urls import shown
 from tests.data.helpers import everything, pack, write_shards
 
@@ -28,9 +28,9 @@ def waits(server, monkeypatch):
             return busy
 
         server.intercept = refuse
-        monkeypatch.setattr(remote.time, "sleep", slept.append)
+        monkeypatch.setattr(retries.time, "sleep", slept.append)
         (server.folder / "file").write_bytes(b"content")
-        with open_url(f"{server.url}/file?sig=SECRET") as file:
+        with open_remote(f"{server.url}/file?sig=SECRET") as file:
             assert file.read() == b"content"
         return slept
 
@@ -40,7 +40,7 @@ def waits(server, monkeypatch):
 def test_retry_after_is_honoured_in_seconds_and_as_a_date(waits, caplog):
     assert waits("7", "Sun, 06 Nov 1994 08:50:07 GMT", "Sun Nov  6 08:49:39 1994", status=503) == [7, 30, 2]
     assert waits(*["1"] * 9) == [1] * 9  # more often than failures are tolerated
-    assert waits("soon", "-5", "Sun, 06 Nov 1994 08:00:00 GMT") == list(remote.PAUSES_S)
+    assert waits("soon", "-5", "Sun, 06 Nov 1994 08:00:00 GMT") == list(retries.PAUSES_S)
     assert "Waiting 30 s" in caplog.text and "SECRET" not in caplog.text
 
 

@@ -47,10 +47,10 @@ def assert_resumes(source, served, state, expected):
     assert served + read(source, len(expected) - len(served), step=len(served), saved=saved)[0] == expected
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_signal_during_a_stalled_download_leaves_the_position(server, workers):
+@pytest.mark.parametrize(("workers", "stream"), [(0, True), (2, True), (0, False), (2, False)])
+def test_a_signal_during_a_stalled_download_leaves_the_position(server, large, workers, stream):
     write_shards(server.folder, [14] * 6)
-    source = shards(f"{server.url}/{{000..005}}.tar", classes=5, workers=workers)
+    source = shards(f"{server.url}/{{000..005}}.tar", classes=5, workers=workers, stream=stream)
     expected, _ = read(source, 24)
     released, answered = threading.Event(), server.requests
     server.intercept = lambda _: server.requests >= answered + 3 and released.wait()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from cafm import UsageError
-from cafm.data import streams
+from cafm.data import digest, streams
 from tests.data.helpers import everything, flat, numbers_in, pack, read, shards, write_shards
 
 
@@ -14,19 +14,21 @@ def small_blocks(monkeypatch):
 
 @pytest.mark.parametrize("suffix", [".tar", ".tar.gz"])
 @pytest.mark.parametrize("ranges", [True, False])
-def test_dropped_connections_change_nothing(server, suffix, ranges):
+def test_dropped_connections_change_nothing(server, monkeypatch, suffix, ranges):
+    monkeypatch.setattr(digest, "map_in_threads", map)  # the failures below come in a fixed order
     write_shards(server.folder, [10, 14, 8], suffix)
     data = f"{server.url}/{{000..002}}{suffix}?signed=1"
-    expected, _ = read(shards(data, classes=5), 16)
+    expected, _ = read(shards(data, classes=5, stream=True), 16)
     assert sorted(flat(expected[:8])) == sorted(flat(expected[8:])) == list(range(32))
     server.ranges, calm = ranges, server.requests
     server.limit = lambda n: [150, None, 333, 1 << 30][n % 4]
-    assert read(shards(data, classes=5), 16)[0] == expected
+    assert read(shards(data, classes=5, stream=True), 16)[0] == expected
     assert server.requests > 3 * calm
 
 
 def test_retries_are_bounded_and_errors_name_the_shard(server):
     write_shards(server.folder, [40, 4])
+    server.ranges = False  # so the shards are streamed
     with pytest.raises(UsageError, match=r"Shards\.classes"):
         read(shards(f"{server.url}/000.tar"), 1)
     with pytest.raises(UsageError, match=r"002\.tar cannot be fetched: HTTP Error 404"):
@@ -38,7 +40,7 @@ def test_retries_are_bounded_and_errors_name_the_shard(server):
     server.requests, server.limit = 0, lambda _: 0
     with pytest.raises(UsageError, match=r"000\.tar failed 4 times") as raised:
         read(shards(f"{server.url}/000.tar?secret", classes=5), 1)
-    assert server.requests == 4 and "secret" not in str(raised.value)
+    assert server.requests == 1 + 4 and "secret" not in str(raised.value)  # the first asks for ranges
 
 
 def test_a_packed_folder_is_served_and_packed_again_by_its_url(server):
