@@ -58,6 +58,7 @@ class VAE:
     are numbers, or lists with one for each channel. By default they are those of the VAE's `config.json`.
     """
 
+    autoencoder = "AutoencoderKL"  # a subclass for another of diffusers' gives the last four methods anew
     inherited = ("model", "subfolder", "scale", "shift")
     inferred = ("scale", "shift")
     locations = ("model", "subfolder")
@@ -92,6 +93,11 @@ class VAE:
     def shift(self) -> float | Sequence[float]:
         """The offset of the latents: the one that was given, or else the VAE's own."""
         return self._given["shift"] if "shift" in self._given else self._configured["shift"]
+
+    @property
+    def stride(self) -> int:
+        """The pixels along one side of a latent."""
+        return self._geometry[1]
 
     def adopt(self, signature: Mapping[str, Any]) -> None:
         """Take the scale and shift that shards of this VAE were packed with, unless they are set."""
@@ -141,9 +147,9 @@ class VAE:
         return self._sample_latents(self._posterior(Pixels(self.flip).encode(x, mirrored)))
 
     def decode(self, x: Tensor) -> Tensor:
-        pixels = x[0, 0].numel() * self._geometry[1] ** 2
+        pixels = x[0, 0].numel() * self.stride**2
         latents = x / self._by_channel(self.scale, x) + self._by_channel(self.shift, x)
-        return self._in_chunks(lambda z: self._network.decode(z).sample, latents, pixels)
+        return self._in_chunks(self._images, latents, pixels)
 
     def signature(self) -> dict[str, Any]:
         return {"model": self._identity, "scale": self.scale, "shift": self.shift}
@@ -167,16 +173,7 @@ class VAE:
 
     @cached_property
     def _configured(self) -> dict[str, Any]:
-        """The scale and shift of `config.json`, where diffusers has (sample − mean) / std × factor."""
-        config = {} if self.model in SD_VAES else self._config
-        factor, shift = config.get("scaling_factor") or SD_SCALE, config.get("shift_factor") or 0.0
-        mean, std = config.get("latents_mean"), config.get("latents_std")
-        require(
-            not (mean and shift),
-            f"The VAE {self.model} has both shift_factor and latents_mean, and pipelines use only one. "
-            "Set VAE.scale and VAE.shift.",
-        )
-        return {"scale": [factor / each for each in std] if std else factor, "shift": mean or shift}
+        return self._stated_scaling()
 
     def _by_channel(self, values: float | Sequence[float], latents: Tensor) -> Tensor | float:
         if not isinstance(values, Sequence):
@@ -188,13 +185,7 @@ class VAE:
         return latents.new_tensor(values)[:, None, None]
 
     def _posterior(self, x: Tensor) -> Tensor:
-        def moments(images: Tensor) -> Tensor:
-            posterior = self._network.encode(images).latent_dist
-            return torch.stack([posterior.mean, posterior.std], dim=1)
-
-        return self._in_chunks(
-            moments, x.expand(-1, self._network.config.in_channels, -1, -1), x[0, 0].numel()
-        )
+        return self._in_chunks(lambda images: torch.stack(self._moments(images), dim=1), x, x[0, 0].numel())
 
     def _sample_latents(self, posterior: Tensor) -> Tensor:
         mean, std = posterior.float().unbind(1)
@@ -215,9 +206,7 @@ class VAE:
     @cached_property
     def _geometry(self) -> tuple[int, int]:
         """The latent channels and the stride."""
-        if self.model in GEOMETRY:
-            return GEOMETRY[self.model]
-        return self._config.get("latent_channels", 4), 2 ** (len(self._config["block_out_channels"]) - 1)
+        return self._stated_geometry()
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -230,11 +219,13 @@ class VAE:
             network, report = self._fetch(
                 "from_pretrained", use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
             )
-        require(not report["missing_keys"], f"{self.model} does not hold the weights of an AutoencoderKL.")
+        require(
+            not report["missing_keys"], f"{self.model} does not hold the weights of an {self.autoencoder}."
+        )
         return network.eval().requires_grad_(False)
 
     def _fetch(self, method: str, **options: Any) -> Any:
-        autoencoder = import_extra("diffusers", "latents").AutoencoderKL
+        autoencoder = getattr(import_extra("diffusers", "latents"), self.autoencoder)
         require(
             self._folder.exists() or not self._folder.is_absolute(),
             f"The VAE {self.model} cannot be loaded: the folder is gone. "
@@ -250,6 +241,34 @@ class VAE:
                 f"The VAE {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\nGive a name "
                 "on the Hugging Face Hub, or a folder with config.json and weights as safetensors."
             ) from error
+
+    def _stated_scaling(self) -> dict[str, Any]:
+        """Return the scale and shift of `config.json`, where diffusers has (sample − mean) / std × factor."""
+        config = {} if self.model in SD_VAES else self._config
+        factor, shift = config.get("scaling_factor") or SD_SCALE, config.get("shift_factor") or 0.0
+        mean, std = config.get("latents_mean"), config.get("latents_std")
+        require(
+            not (mean and shift),
+            f"The VAE {self.model} has both shift_factor and latents_mean, and pipelines use only one. "
+            "Set VAE.scale and VAE.shift.",
+        )
+        return {"scale": [factor / each for each in std] if std else factor, "shift": mean or shift}
+
+    def _stated_geometry(self) -> tuple[int, int]:
+        if self.model in GEOMETRY:
+            return GEOMETRY[self.model]
+        return self._config.get("latent_channels", 4), 2 ** (len(self._config["block_out_channels"]) - 1)
+
+    def _moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the standard deviation of the images' unscaled latents."""
+        posterior = self._network.encode(
+            images.expand(-1, self._network.config.in_channels, -1, -1)
+        ).latent_dist
+        return posterior.mean, posterior.std
+
+    def _images(self, latents: Tensor) -> Tensor:
+        """Decode unscaled latents."""
+        return self._network.decode(latents).sample
 
 
 @lru_cache(1)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
@@ -100,13 +100,113 @@ class _Text:
 
     def placeholder(self, count: int) -> TensorDict:
         """Make captions of the greatest length, for an estimate of memory."""
-        text = torch.zeros(()).expand(count, self.length, self.width)
-        mask = torch.ones(count, self.length, dtype=torch.bool)
+        return self._blank(count, self.length)
+
+    def _blank(self, count: int, tokens: int) -> TensorDict:
+        text = torch.zeros(()).expand(count, tokens, self.width)
+        mask = torch.ones(count, tokens, dtype=torch.bool)
         return TensorDict(text=text, mask=mask, batch_size=[count])
 
 
+class PretrainedText(_Text):
+    """The base of the conditioners with pretrained encoders, which are on the device only while they are needed.
+
+    A subclass gives `_load`, `_run` and `_identifying_files`.
+    """
+
+    def __init__(self, model: str, *settings: Any) -> None:
+        super().__init__(*settings)
+        self.model = self.weights_name = model
+        self._network: Any = None
+        self._dtype: torch.dtype | None = None
+        self._device: torch.device | None = None
+        self._cached: dict[str, Tensor] = {}  # the few prompts that a run on stored features needs
+
+    def _load(self, dtype: torch.dtype) -> nn.Module:
+        """Load the encoders, as one module."""
+        raise NotImplementedError
+
+    def _run(self, prompts: list[str], device: torch.device) -> list[Tensor]:
+        """Return each prompt's features (tokens, width). The encoders are on `device`."""
+        raise NotImplementedError
+
+    def _identifying_files(self, folder: Path) -> list[Path]:
+        """List the weights and the vocabularies in the model's folder."""
+        raise NotImplementedError
+
+    def encode(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
+        if all(prompt in self._cached for prompt in prompts):
+            return [self._cached[prompt].to(device) for prompt in prompts]
+        self._bring_to(device)
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            # JSON can hold half of an emoji, which a tokenizer refuses.
+            return self._run([prompt.encode(errors="replace").decode() for prompt in prompts], device)
+
+    def offload(self) -> None:
+        """Move the encoders to the host's memory, until the next prompt needs them."""
+        if self._network is not None and self._device and self._device.type != "cpu":
+            with torch.inference_mode(False):
+                self._network.cpu()
+            self._device = None
+
+    def signature(self) -> dict[str, Any]:
+        """Identify the encoder. A folder is known by samples of its files, so that it may move but not change."""
+        model = self.model
+        if (folder := Path(model).expanduser()).is_dir():
+            digest = hashlib.sha256()
+            for path in self._identifying_files(folder):
+                with path.open("rb") as file:  # all 8 GB would delay every start
+                    for part in range(64):
+                        file.seek(path.stat().st_size * part // 64)
+                        digest.update(file.read(1 << 16))
+            model = f"sha256:{digest.hexdigest()[:16]}"
+        return {"model": model, "length": self.length}
+
+    def _features(self, fields: TensorDict, dropped: list[bool], device: torch.device) -> list[Tensor]:
+        if "features" not in fields:
+            return super()._features(fields, dropped, device)
+        if not self._cached:  # after these, the encoder can go
+            prompts = ["", *(self.class_prompts or self.previews)]
+            self._cached = dict(zip(prompts, self.encode(prompts, device), strict=True))
+            self._unload()
+        empty = self._cached[""].to(device)
+        stored = zip(fields["features"].to(empty), fields["tokens"].tolist(), dropped, strict=True)
+        return [empty if is_dropped else features[:tokens] for features, tokens, is_dropped in stored]
+
+    def _bring_to(self, device: torch.device) -> None:
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        # Building the layers may draw random numbers, which must not disturb the step that needs them.
+        with torch.random.fork_rng([]), torch.inference_mode(False):
+            if self._network is None or self._dtype != dtype:
+                self._network = self._load(dtype).eval().requires_grad_(False)
+                self._dtype, self._device = dtype, None
+            # A network on "cuda:0" would not pass for one on "cuda", so the device is kept as it was asked for.
+            if self._device != device:
+                self._network.to(device)
+                self._device = device
+
+    def _unload(self) -> None:
+        self._network = None
+
+    def _load_part(self, cls: Any, subfolder: str, dtype: torch.dtype | None = None) -> Any:
+        """Load an encoder in `dtype`, or else a tokenizer, with the `from_pretrained` of transformers' `cls`."""
+        import_extra(
+            "transformers", "text"
+        ).logging.disable_progress_bar()  # one on every rank, across the run's
+        folder = fetch_part(self.model, subfolder)
+        try:
+            if dtype is None:
+                return cls.from_pretrained(folder, trust_remote_code=False)
+            options = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}
+            network, report = cls.from_pretrained(folder, trust_remote_code=False, **options)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{folder} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
+        require(not report["missing_keys"], f"The text encoder in {self.model} lacks some of its weights.")
+        return network
+
+
 @cafm.register("conditioner")
-class Prompts(_Text):
+class Prompts(PretrainedText):
     """Z-Image's: a language model's last hidden state but one, for the prompt as a user's chat message.
 
     model: a folder or a name on the Hugging Face Hub. Its weights load on first use.
@@ -130,20 +230,13 @@ class Prompts(_Text):
         previews: Sequence[str] = PREVIEWS,
         class_prompts: Sequence[str] = (),
     ) -> None:
-        super().__init__(width, length, rounding, previews, class_prompts)
-        self.model, self.subfolders = model, subfolders
-        self.weights_name = model
-        self._network: Any = None
-        self._device: torch.device | None = None
-        self._cached: dict[str, Tensor] = {}  # the few prompts that a run on stored features needs
+        super().__init__(model, width, length, rounding, previews, class_prompts)
+        self.subfolders = subfolders
 
-    def encode(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
-        if all(prompt in self._cached for prompt in prompts):
-            return [self._cached[prompt].to(device) for prompt in prompts]
+    def _run(self, prompts: list[str], device: torch.device) -> list[Tensor]:
         chats = [
             self._tokenizer.apply_chat_template(
-                # JSON can hold half of an emoji, which a tokenizer refuses.
-                [{"role": "user", "content": prompt.encode(errors="replace").decode()}],
+                [{"role": "user", "content": prompt}],
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=True,
@@ -159,13 +252,12 @@ class Prompts(_Text):
             max_length=self.length,
             return_tensors="pt",
         )
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            states = self._encoder(device)(
-                input_ids=tokens.input_ids.to(device),
-                attention_mask=tokens.attention_mask.to(device),
-                output_hidden_states=True,
-                use_cache=False,
-            ).hidden_states[-2]
+        states = self._network(
+            input_ids=tokens.input_ids.to(device),
+            attention_mask=tokens.attention_mask.to(device),
+            output_hidden_states=True,
+            use_cache=False,
+        ).hidden_states[-2]
         require(
             states.shape[-1] == self.width,
             f"The text encoder {self.model} has the width {states.shape[-1]}, not {self.width}. "
@@ -174,59 +266,18 @@ class Prompts(_Text):
         lengths = tokens.attention_mask.sum(1).tolist()
         return [row[:length] for row, length in zip(states, lengths, strict=True)]
 
-    def signature(self) -> dict[str, Any]:
-        """Identify the encoder. A folder is known by samples of its files, so that it may move but not change."""
-        model = self.model
-        if (folder := Path(model).expanduser()).is_dir():
-            digest = hashlib.sha256()
-            weights, tokenizer = (folder / name for name in self.subfolders)
-            for path in [*sorted(weights.glob("*.safetensors")), *tokenizer.glob("tokenizer.json")]:
-                with path.open("rb") as file:  # all 8 GB would delay every start
-                    for part in range(64):
-                        file.seek(path.stat().st_size * part // 64)
-                        digest.update(file.read(1 << 16))
-            model = f"sha256:{digest.hexdigest()[:16]}"
-        return {"model": model, "length": self.length}
+    def _identifying_files(self, folder: Path) -> list[Path]:
+        weights, tokenizer = (folder / name for name in self.subfolders)
+        return [*sorted(weights.glob("*.safetensors")), *tokenizer.glob("tokenizer.json")]
 
-    def _features(self, fields: TensorDict, dropped: list[bool], device: torch.device) -> list[Tensor]:
-        if "features" not in fields:
-            return super()._features(fields, dropped, device)
-        if not self._cached:  # after these, the encoder can go
-            prompts = ["", *(self.class_prompts or self.previews)]
-            self._cached = dict(zip(prompts, self.encode(prompts, device), strict=True))
-            self._network = None
-        empty = self._cached[""].to(device)
-        stored = zip(fields["features"].to(empty), fields["tokens"].tolist(), dropped, strict=True)
-        return [empty if is_dropped else features[:tokens] for features, tokens, is_dropped in stored]
-
-    def _encoder(self, device: torch.device) -> Any:
-        # A network on "cuda:0" would not pass for one on "cuda", so the device is kept as it was asked for.
-        if self._network is None or self._device != device:
-            dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-            options = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}
-            # Building the layers may draw random numbers, which must not disturb the step that needs them.
-            with torch.random.fork_rng([]), torch.inference_mode(False):
-                network, report = self._fetch("AutoModel", self.subfolders[0], **options)
-            require(
-                not report["missing_keys"], f"The text encoder in {self.model} lacks some of its weights."
-            )
-            self._network, self._device = network.to(device).eval().requires_grad_(False), device
-        return self._network
+    def _load(self, dtype: torch.dtype) -> nn.Module:
+        return self._load_part(import_extra("transformers", "text").AutoModel, self.subfolders[0], dtype)
 
     @cached_property
     def _tokenizer(self) -> Any:
-        tokenizer = self._fetch("AutoTokenizer", self.subfolders[1])
+        tokenizer = self._load_part(import_extra("transformers", "text").AutoTokenizer, self.subfolders[1])
         require(tokenizer.chat_template, f"The tokenizer in {self.model} has no chat template.")
         return tokenizer
-
-    def _fetch(self, loader: str, subfolder: str, **options: Any) -> Any:
-        transformers = import_extra("transformers", "text")
-        transformers.logging.disable_progress_bar()  # one on every rank, across the run's own
-        folder = fetch_part(self.model, subfolder)
-        try:
-            return getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False, **options)
-        except (OSError, ValueError) as error:
-            raise UsageError(f"{folder} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
 
 
 @cafm.register("conditioner")

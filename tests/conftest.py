@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.gaussians import mixture  # noqa: F401
+from tests.pipelines import tiny  # noqa: F401
 from tests.pretrained import (
     inception_weights,  # noqa: F401
     tiny_dinov2,  # noqa: F401

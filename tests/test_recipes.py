@@ -67,6 +67,7 @@ def full_size_runs(file):
 def test_every_file_at_the_papers_scale_is_covered():
     assert {path.stem for path in (ROOT / "gin").glob("*.gin")} - {*RECIPES} == {
         "base",
+        "diffusers",  # in components/families/test_diffusers.py
         "fashion",
         "quickstart",
     }

@@ -1,4 +1,4 @@
-"""Wraps a network so that it returns a velocity, whether it predicts the velocity, the data or the noise."""
+"""Wraps a network so that it returns a velocity, whatever it predicts."""
 
 from functools import cached_property
 from typing import get_args
@@ -44,13 +44,14 @@ class Generator(nn.Module):
             self.prediction in get_args(Prediction),
             f"{type(network).__name__}.prediction must be one of {get_args(Prediction)}.",
         )
+        self._divides = self.prediction in ("data", "noise")
         self.floor = NetworkOptions(network).floor if self.prediction == "data" else 0.0
 
     def forward(self, x: Tensor, t: Tensor, condition: TensorDict, *target: Tensor) -> Tensor:
         """Return the velocity at x (B, ...) and t (B,). A discrete generator also takes its `target` (B,)."""
         # A jump to a target time has no true velocity: the network learns whatever this conversion needs.
         floor = self.floor or (FLOOR if target else 0.0)
-        if self.prediction != "velocity" and not floor:
+        if self._divides and not floor:
             # At the path's end, the prediction says nothing about the velocity.
             t = torch.where(self._divisor(t) < SINGULAR, t.clamp(MARGIN, 1 - MARGIN), t)
         output = self.network(x, t, condition, *target).to(x.dtype)
@@ -63,6 +64,8 @@ class Generator(nn.Module):
             return output
         alpha, sigma, d_alpha, d_sigma = self.interpolant(per_sample(t, x))
         determinant = alpha * d_sigma - d_alpha * sigma
+        if self.prediction == "v":
+            return ((alpha * d_alpha + sigma * d_sigma) * x + determinant * output) / (alpha**2 + sigma**2)
         if self.prediction == "data":
             return (d_sigma * x - determinant * output) / sigma.clamp(min=floor)
         return (d_alpha * x + determinant * output) / alpha.clamp(min=floor)
@@ -73,7 +76,7 @@ class Generator(nn.Module):
         Where the divisor is small, it magnifies the network's error without bound. Both velocities are
         scaled by one factor, so they still agree exactly when the prediction is perfect.
         """
-        if self.prediction == "velocity":
+        if not self._divides:
             return predicted, true
         factor = per_sample((self._divisor(t) / (self.floor or FLOOR)).clamp(0, 1), true)
         return (predicted if self.floor else factor * predicted), factor * true

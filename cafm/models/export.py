@@ -92,7 +92,7 @@ def _write_pipeline(
     with scratch_folder(out) as scratch:
         for name, file in copies.items():
             copy_file(file, scratch / name)
-        write_tensors(scratch / weights, model.tensors, {"format": "pt"})
+        write_tensors(scratch / weights, result.tensors or model.tensors, {"format": "pt"})
         for name, content in result.configs.items():
             (scratch / name).parent.mkdir(exist_ok=True)
             (scratch / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -9,6 +9,8 @@ from cafm.core.registry import Component, components
 from cafm.core.stored import StoredModel
 from cafm.utils.errors import UsageError, require, suggest
 
+OWN_FAMILY = "For a family of your own, add --import MODULE."
+
 
 def families() -> list[Component]:
     """List every family in the order of asking: a user's before cafm's, and a subclass before its base."""
@@ -22,10 +24,22 @@ def interpret(checkpoint: Checkpoint) -> StoredModel:
     for component in families():
         family = component.build()
         try:
-            if (read := FamilyOptions(family).read) and (model := read(checkpoint)):
-                return replace(model, files=(path,), family=family)
+            model = read(checkpoint) if (read := FamilyOptions(family).read) else None
         except (KeyError, ValueError) as error:
-            raise UsageError(f"{path} looks like a {family.network}, but is incomplete: {error}.") from None
+            if component.cls.__module__.startswith("cafm."):
+                raise UsageError(
+                    f"{path} looks like a {family.network}, but is incomplete: {error}."
+                ) from None
+            raise UsageError(
+                f"{component.name}.read raised {error!r} on {path}. If the file is another family's, `read` must "
+                "return None. Otherwise the file lacks something, or `read` has a mistake."
+            ) from error
+        if model is not None:
+            require(
+                isinstance(model, StoredModel),
+                f"{component.name}.read must return a StoredModel or None, not a {type(model).__name__}.",
+            )
+            return replace(model, files=(path,), family=family)
     return StoredModel(path, checkpoint.tensors, None, (path,))
 
 
@@ -48,7 +62,8 @@ def export_family(model: StoredModel, format: str, options: dict[str, Any]) -> A
     exporters = [(name, family) for family in families() if (name := FamilyOptions(family.cls).format)]
     names = sorted({name for name, _ in exporters})
     require(
-        format in names, f"There is no format {format}.{suggest(format, names)} Formats: {', '.join(names)}."
+        format in names,
+        f"There is no format {format}.{suggest(format, names)} Formats: {', '.join(names)}. {OWN_FAMILY}",
     )
     for option in options:
         taking = [name for name, family in exporters if option in family.parameters]
@@ -58,7 +73,7 @@ def export_family(model: StoredModel, format: str, options: dict[str, Any]) -> A
     }
     if format in fitting:
         return fitting[format].build(**options)
-    wanted = " or ".join(family.build().network for name, family in exporters if name == format)
+    wanted = " or ".join(sorted({family.build().network for name, family in exporters if name == format}))
     hint = f"Use --format {' or '.join(fitting)}." if fitting else "No family exports it."
     raise UsageError(f"The network in {model.path} is {model.network or 'unknown'}, not {wanted}. {hint}")
 

@@ -67,8 +67,11 @@ def read_weights(location: str | Path) -> StoredModel:
     path = Path(location).expanduser()
     if pipelines.is_pipeline(location):
         family, card = pipelines.describe(location)
-        files = tuple(pipelines.weight_files(location, FamilyOptions(family).subfolder))
+        options = FamilyOptions(family)
+        files = tuple(pipelines.weight_files(location, options.subfolder))
         tensors = {name: tensor for file in files for name, tensor in _read_safetensors(file)[0].items()}
+        if options.rename:
+            tensors = {options.rename(name): tensor for name, tensor in tensors.items()}
         return _unless_zeroed(StoredModel(path, tensors, card, files, family=family))
     require(path.exists(), f"{path} does not exist. Give a run's folder or a checkpoint file.")
     if path.is_dir():

@@ -4,6 +4,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from cafm.core.contracts.options import NetworkOptions
 from cafm.core.generator import Generator
 from cafm.models.sampling import Sampling
 
@@ -13,6 +14,7 @@ class GuidedField:
 
     `empty` is the empty condition for the same samples. Unguided sampling needs none. Where guidance acts,
     both conditions go through the network as one batch of twice the size, if their shapes allow that.
+    A network that takes the scale itself gets it as condition["guidance"], in one pass.
     """
 
     def __init__(
@@ -23,6 +25,7 @@ class GuidedField:
         self.sampling = sampling
         self.condition = condition
         self.empty = empty
+        self.options = NetworkOptions(generator.network)
         self.both = None  # stays so for prompts that are padded to different lengths
         if empty is not None and all(v.shape == empty[key].shape for key, v in condition.items(True, True)):
             self.both = TensorDict.cat([condition, empty])
@@ -32,11 +35,17 @@ class GuidedField:
         scale = self.sampling.guidance_at(t)
         if scale == 1:
             return self._velocity(x, times, self.condition)
+        if self.options.takes_guidance:
+            return self._velocity(
+                x, times, self.condition.copy().set("guidance", x.new_full((len(x),), scale))
+            )
         if self.both is not None:
             conditional, null = self._velocity(torch.cat([x, x]), times, self.both).chunk(2)
         else:
             conditional, null = self._velocity(x, times, self.condition), self._velocity(x, times, self.empty)
         velocity = null + scale * (conditional - null)
+        if rescale := self.options.rescale_guided:
+            velocity = rescale(velocity, conditional)
         if (channels := self.sampling.channels) is not None:
             velocity[:, channels:] = conditional[:, channels:]
         return velocity

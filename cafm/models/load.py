@@ -10,7 +10,7 @@ from cafm.core.contracts.flow import Interpolant
 from cafm.core.generator import Generator
 from cafm.core.registry import find_stored, written
 from cafm.core.state_dicts import allocate, construct, require_match, tensors_of
-from cafm.models.families import verify
+from cafm.models.families import OWN_FAMILY, verify
 from cafm.models.files import read_weights, relocated
 from cafm.models.model import Model
 from cafm.parallel.sharded import assign
@@ -38,7 +38,7 @@ def load(
     stored = relocated(read_weights(path), pipeline)
     if stored.card is None:
         raise UsageError(
-            f"{stored.path} is neither a cafm model nor a checkpoint of a family in `cafm list family`."
+            f"{stored.path} is neither a cafm model nor a checkpoint of a family in `cafm list family`. {OWN_FAMILY}"
         )
     stored.require_generator()
     component = find_stored(stored.card["network"])

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from cafm.core.contracts.data import Codec, Condition, Conditioner
-from cafm.core.contracts.options import CodecOptions, NetworkOptions
+from cafm.core.contracts.options import CodecOptions, ConditionerOptions, NetworkOptions
 from cafm.core.generator import Generator
 from cafm.core.registry import make, written
 from cafm.models.guidance import GuidedField
@@ -162,6 +162,8 @@ class Model:
         else:  # prompts are then padded alike, so every rank of a sharded model makes the same calls
             both = self.condition([*_listed(conditions), None])
             condition, empty = both[:-1], both[-1:].expand(len(both) - 1)
+        if offload := ConditionerOptions(self.conditioner).offload:
+            offload()
         velocities = GuidedField(self.generator, self.sampling, condition, empty)
         draw = Noise(seed, indices, self.shape, like=next(self.generator.parameters()))
         with (

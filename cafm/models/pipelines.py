@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -52,10 +53,7 @@ def fetch(location: str | Path, patterns: Sequence[str]) -> Path:
 
 def fetch_part(location: str, subfolder: str) -> Path:
     """Return the folder of a pipeline's VAE, text encoder or tokenizer, downloading it if necessary."""
-    path = Path(location).expanduser()
-    require(
-        path.exists() or not path.is_absolute(), f"{path} does not exist. Give its new place as --pipeline."
-    )
+    _require_present(location)
     folder = fetch(location, [Path(subfolder, f"*{suffix}").as_posix() for suffix in SAFE]) / subfolder
     require(folder.is_dir(), f"{location} has no folder {subfolder}. Download the whole pipeline.")
     return folder
@@ -63,10 +61,7 @@ def fetch_part(location: str, subfolder: str) -> Path:
 
 def describe(location: str | Path) -> tuple[Any, Card]:
     """Return a pipeline's family and its card, from its configuration alone."""
-
-    def config(name: str) -> dict[str, Any]:
-        return read_json(fetch(location, [name]) / name)
-
+    config = partial(pipeline_config, location)
     family = pipeline_family(str(config(INDEX).get("_class_name")), location)
     folder = Path(location).expanduser()
     place = folder.resolve() if folder.is_dir() else location
@@ -76,14 +71,28 @@ def describe(location: str | Path) -> tuple[Any, Card]:
         raise UsageError(f"The configuration in {location} lacks {error}. Download it again.") from None
 
 
+def pipeline_config(location: str | Path, name: str) -> dict[str, Any]:
+    """Read one of a pipeline's JSON files, such as "vae/config.json"."""
+    _require_present(location)
+    flat = Path(name).name  # pipelines from 2022 keep all their files in one folder
+    folder = fetch(location, [name, flat])
+    is_flat = not (folder / name).parent.is_dir() and (folder / flat).is_file()
+    return read_json(folder / (flat if is_flat else name))
+
+
 def weight_files(location: str | Path, subfolder: str) -> list[Path]:
     """List the files of the network in `subfolder`, which is one file or several shards."""
-    folder = fetch(location, [f"{subfolder}/{WEIGHTS}*", f"{subfolder}/*-of-*.safetensors"]) / subfolder
+    root = fetch(location, [f"{subfolder}/{WEIGHTS}*", f"{subfolder}/*-of-*.safetensors", WEIGHTS])
+    folder = root / subfolder if (root / subfolder).is_dir() else root
     index = folder / f"{WEIGHTS}.index.json"
     names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {WEIGHTS}
     files = [folder / Path(name).name for name in sorted(names)]
     for file in files:
-        require(file.is_file(), f"{file} is missing. Download the model again, with its safetensors files.")
+        require(
+            file.is_file(),
+            f"{file} is missing. Download the model again, with its safetensors files. cafm reads no pickled "
+            ".bin files of a pipeline: if you trust those, convert them with diffusers' `save_pretrained`.",
+        )
     return files
 
 
@@ -95,3 +104,10 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is missing. Download the whole pipeline.") from None
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({error}). Download it again.") from None
+
+
+def _require_present(location: str | Path) -> None:
+    path = Path(location).expanduser()
+    require(
+        path.exists() or not path.is_absolute(), f"{path} does not exist. Give its new place as --pipeline."
+    )

@@ -16,7 +16,7 @@ from cafm.utils.errors import UsageError, require
 
 ENTRIES = ("model_ema1", "ema", "model", "state_dict")  # in order of preference
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|net\.)+|(?<=\.)_orig_mod\.")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
 def mark_as_export(content: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -89,5 +89,5 @@ def _saved_as(path: Path) -> str:
 
 
 def strip_wrappers(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Remove from the tensors' names what DDP, compilation and trainers' wrappers have added."""
+    """Remove from the tensors' names what DDP and compilation have added."""
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}

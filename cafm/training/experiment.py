@@ -102,8 +102,10 @@ def assemble(
             inheritance.inherit_encoders(config, start, resumed, init)
         else:
             start = None
+        inheritance.inherit_parts(config, start, resumed)
         data: Data = gin.get_configurable("Data")()
         inheritance.record_inferred(config, data.codec)
+        inheritance.inherit_times(config, start, data.shape)
         if data.info.count and Key("", "epoch", "steps") not in config.bindings:
             gin.bind_parameter("epoch.steps", data.info.count / data.batch)
         run: Run = gin.get_configurable("Run")()

@@ -6,11 +6,11 @@ All but `keep_inferred` are called while the configuration is applied.
 from typing import Any
 
 from cafm.config.config import Config
-from cafm.config.syntax import Binding, Key
+from cafm.config.syntax import Binding, Key, Macro, Reference
 from cafm.core.contracts import SUPPLIED
-from cafm.core.contracts.options import ComponentOptions, NetworkOptions
+from cafm.core.contracts.options import ComponentOptions, ConditionerOptions, NetworkOptions, SamplerOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.core.registry import component_of, options_of, spec_of
+from cafm.core.registry import component_of, find_stored, options_of, spec_for, spec_of
 from cafm.core.stored import StoredModel
 from cafm.data.locate import BUILT_IN
 from cafm.models.families import verify
@@ -18,6 +18,16 @@ from cafm.training.data import Data
 from cafm.training.folder import read_config
 from cafm.training.settings import Run
 from cafm.utils.errors import UsageError, require
+
+# The settings that may be bound to %INIT, with the entries of the card that they stand for.
+PARTS = {
+    Key("", "Run", "network"): "network",
+    Key("", "Run", "interpolant"): "interpolant",
+    Key("", "Run", "sampling"): "sampling",
+    Key("", "Data", "codec"): "codec",
+    Key("", "Data", "conditioner"): "conditioner",
+}
+TIMES, CAPTIONS = Key("", "Run", "times"), Key("", "Shards", "captions")
 
 
 def keep_inferred(config: Config, saved: Config) -> None:
@@ -44,6 +54,69 @@ def record_inferred(config: Config, component: Any) -> None:
             config.add(Key("", spec.name, name), getattr(component, name), spec.name)
 
 
+def inherit_parts(config: Config, start: StoredModel | None, resumed: Config | None) -> None:
+    """Replace each binding like `Run.network = %INIT` with that part of INIT, and bind the part's settings."""
+    asking = [key for key in (*PARTS, TIMES, CAPTIONS) if _asks_init(config, key)]
+    if not asking:
+        return
+    if resumed:
+        for key in asking:
+            _bind_saved(config, key, resumed)
+        return
+    if start is None:
+        config.require_complete()
+        raise UsageError(f"{config.bindings[asking[0]].origin}: {asking[0]} follows INIT. Set INIT.")
+    if not (card := start.card):
+        raise UsageError(
+            f"{start.path} does not say what model it holds, and no family in `cafm list family` knows it. "
+            "Import your own family in the gin file, or start from a gin file that names the network."
+        )
+    for key in asking:
+        if key in PARTS:
+            _bind_stored(config, key, card[PARTS[key]], str(start.path))
+        elif key == CAPTIONS:
+            takes_prompts = ConditionerOptions(find_stored(card["conditioner"]).cls).takes_prompts
+            config.add(key, bool(takes_prompts), str(start.path))
+
+
+def inherit_times(config: Config, start: StoredModel | None, shape: tuple[int, ...]) -> None:
+    """Replace `Run.times = %INIT` with the shift that INIT's sampler has for samples of `shape`."""
+    if start and _asks_init(config, TIMES):
+        sampler = SamplerOptions(start.build("sampling").sampler)
+        shift = sampler.shift_at(shape) if sampler.shift_at else sampler.shift
+        _bind_stored(config, TIMES, spec_for("Shifted", shift=round(shift, 6)), str(start.path))
+
+
+def _asks_init(config: Config, key: Key) -> bool:
+    return key in config.bindings and config.bindings[key].value == Macro("INIT")
+
+
+def _bind_stored(config: Config, key: Key, value: Any, origin: str) -> None:
+    """Bind a value of a card. For a component, also bind those of its arguments that are still free."""
+    if not _is_component(value):
+        config.add(key, value, origin)
+        return
+    component = find_stored(value)
+    config.add(key, Reference("", component.name, called=component.kind not in SUPPLIED), origin)
+    for parameter, argument in value["arguments"].items():
+        is_supplied = parameter in SUPPLIED.get(component.kind, ())
+        if not is_supplied and (inner := Key("", component.name, parameter)) not in config.bindings:
+            _bind_stored(config, inner, argument, origin)
+
+
+def _bind_saved(config: Config, key: Key, saved: Config) -> None:
+    """Do the same from the configuration of the run that continues."""
+    value = saved.get(key)
+    config.add(key, value, "this run's folder")
+    for inner in saved.bindings:
+        if isinstance(value, Reference) and inner[:2] == ("", value.name) and inner not in config.bindings:
+            _bind_saved(config, inner, saved)
+
+
+def _is_component(value: Any) -> bool:
+    return isinstance(value, dict) and "component" in value
+
+
 def inherit_encoders(config: Config, start: StoredModel | None, resumed: Config | None, init: str) -> None:
     """Bind the settings that the codec and the conditioner call `inherited`.
 
@@ -66,7 +139,7 @@ def inherit_network(config: Config, start: StoredModel | None, resumed: Config |
         config.adopt(name, saved, GENERATOR, "this run's folder")
     elif start and start.card:
         own = {key: value for key, value in start.arguments.items() if key not in SUPPLIED["network"]}
-        plain = {key: value for key, value in own.items() if not isinstance(value, dict)}
+        plain = {key: value for key, value in own.items() if not _is_component(value)}
         config.adopt(name, plain, GENERATOR, str(start.path))
     if Key(DISCRIMINATOR, name, "size") in config.bindings:  # which G's explicit dimensions would outrank
         for parameter in NetworkOptions(component_of(run.network).cls).set_by_size:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,14 @@ from cafm.core.registry import spec_for, written
 from cafm.core.stored import StoredModel, make_card
 from cafm.utils.errors import require
 from cafm.utils.imagenet import imagenet_synsets
+
+WRAPPER = "net."  # JiT's trainer saves a denoiser, which holds the network under this name
+
+
+def unwrapped(checkpoint: Checkpoint) -> Checkpoint:
+    """Remove the prefix of JiT's trainer from the tensors' names."""
+    tensors = {name.removeprefix(WRAPPER): tensor for name, tensor in checkpoint.tensors.items()}
+    return replace(checkpoint, tensors=tensors)
 
 
 def sizes_in(tensors: Mapping[str, Tensor], patch_weight: Tensor) -> dict[str, Any]:

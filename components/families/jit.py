@@ -31,6 +31,7 @@ class JiTFamily:
     }
 
     def read(self, checkpoint: Checkpoint) -> StoredModel | None:
+        checkpoint = imagenet.unwrapped(checkpoint)
         if "x_embedder.proj1.weight" not in checkpoint.tensors:
             return None
         given, file = checkpoint.arguments, checkpoint.path
@@ -57,7 +58,9 @@ class JiTFamily:
     def export(self, model: StoredModel) -> FileExport:
         model.refuse_export("JiT's code", imagenet.obstacles(model, "rms", "data", ("Linear",)))
         model.meta_network(context_start=0)  # no tensor's shape depends on it
-        state = {f"net.{name}": tensor for name, tensor in imagenet.float_copies(model.tensors).items()}
+        state = {
+            imagenet.WRAPPER + name: tensor for name, tensor in imagenet.float_copies(model.tensors).items()
+        }
         content = dict.fromkeys(("model", "model_ema1", "model_ema2"), state)  # one copy on disk
         arguments = {"model": "JiT", "noise_scale": model.noise_scale}
         return FileExport(FILE, content, arguments, partial(_usage, model))

@@ -60,6 +60,7 @@ class SiTFamily:
     }
 
     def read(self, checkpoint: Checkpoint) -> StoredModel | None:
+        checkpoint = imagenet.unwrapped(checkpoint)
         if "x_embedder.proj.weight" not in checkpoint.tensors:
             return None
         arguments, file = _sizes(checkpoint.tensors), checkpoint.path

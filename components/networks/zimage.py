@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import cafm
-from cafm.components.networks.layers import RMSNorm, attend
+from cafm.components.networks.layers import attend
+from cafm.components.networks.pooling import AttentionPool
 from cafm.core.contracts.flow import Output
 from cafm.core.network import Carry, Stage, StagedNetwork, as_carry, initialize_all
 from cafm.utils.errors import import_extra, require
@@ -91,7 +92,7 @@ class ZImage(StagedNetwork):
         self.noise_refiner = _adapted(parts.noise_refiner, _image_arguments)
         self.layers = _adapted(parts.layers, _joint_arguments)
         if self.scalar:
-            self.out = _AttentionPool(width, heads)
+            self.out = AttentionPool(width, heads)
         else:
             self.all_final_layer = parts.all_final_layer
         initialize_all(self)
@@ -248,27 +249,3 @@ class _RealRotary:
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     (real, imaginary), (cos, sin) = x.unflatten(-1, (-1, 2)).unbind(-1), rotation.unbind(-1)
     return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1).flatten(-2)
-
-
-class _AttentionPool(nn.Module):
-    """One learned query reads the image's tokens (Appendix B). The names are those of the authors' code."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.emb = nn.Parameter(torch.empty(width))
-        self.norm = RMSNorm(width, 1e-5, elementwise_affine=False)
-        self.attn = nn.ModuleDict({f"proj_{name}": nn.Linear(width, width, bias=False) for name in "qkvo"})
-        self.attn.update({f"{name}_norm": RMSNorm(width // heads, 1e-5) for name in "qk"})
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width))
-        self.proj = nn.Linear(width, 1)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        layers, seed, tokens = self.attn, self.emb.expand(len(tokens), 1, -1), self.norm(tokens)
-        query, key, value = (
-            layers[f"proj_{name}"](x).unflatten(-1, (self.heads, -1))
-            for name, x in zip("qkv", (self.norm(seed), tokens, tokens), strict=True)
-        )
-        h = seed + layers["proj_o"](attend(layers["q_norm"](query), layers["k_norm"](key), value))
-        h = h + self.mlp(self.norm(h))
-        return self.proj(self.norm(h))[:, 0, 0]

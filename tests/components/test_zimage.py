@@ -128,8 +128,8 @@ def test_mistakes_are_named(model, tiny_pipeline, tmp_path):
     next(broken.glob("transformer/*-00001-*")).unlink()
     with pytest.raises(UsageError, match=r"00001.* is missing"):
         cafm.load(broken)
-    (broken / "model_index.json").write_text('{"_class_name": "FluxPipeline"}')
-    with pytest.raises(UsageError, match="holds a FluxPipeline"):
+    (broken / "model_index.json").write_text('{"_class_name": "KandinskyPipeline"}')
+    with pytest.raises(UsageError, match="holds a KandinskyPipeline.*FluxPipeline"):
         cafm.load(broken)
 
 

@@ -164,8 +164,14 @@ COMPLETE = sorted(
 
 
 @pytest.mark.parametrize("file", COMPLETE)
-def test_every_shipped_file_builds_at_full_size(file):
+def test_every_shipped_file_builds_at_full_size(file, request):
     config = Config.load([file])
+    if "%INIT" in {
+        repr(binding.value) for key, binding in config.bindings.items() if key.parameter == "network"
+    }:
+        config = Config.load(
+            [file], [f"INIT={request.getfixturevalue('tiny')('ddpm')}", "DATA=None", "Shards.size=32"]
+        )
     experiments = [e for _, e in Plan(config).rehearse()] if is_study(config) else [assemble(config)]
     assert all(experiment.updates["generator"] for experiment in experiments)
 

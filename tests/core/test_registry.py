@@ -9,6 +9,7 @@ from cafm.cli.catalogue import as_markdown
 from cafm.core import registry
 from cafm.core.contracts.flow import Coefficients
 from tests.helpers import ROOT, TINY
+from tests.pipelines import tiny_arguments
 from tests.zimage import TINY_ZIMAGE
 
 BUILT_IN = sorted(
@@ -18,7 +19,7 @@ RAMP = {"start": 1, "end": 0, "length": 10}
 
 
 @pytest.fixture
-def arguments(request, tmp_path):
+def arguments(request, tmp_path, tiny):
     """What each component needs to be built, and to be small."""
 
     def adversarial(*unsuitable):
@@ -35,6 +36,7 @@ def arguments(request, tmp_path):
         "CAFM": lambda: {"formulation": registry.find("JVP").cls, **adversarial()},
         "Classifier": lambda: {"steps": 2},
         "VAE": lambda: {"model": str(request.getfixturevalue("tiny_vae"))},
+        **tiny_arguments(tiny),
         "ZImage": TINY_ZIMAGE.copy,
         "Prompts": lambda: {"model": str(request.getfixturevalue("tiny_pipeline")), "width": 12},
         "Inception": lambda: {"weights": str(request.getfixturevalue("inception_weights"))},

@@ -58,6 +58,7 @@ class PipelineExport:
     copies: dict[str, Path]  # by subfolder, the folders to copy
     configs: dict[str, dict[str, Any]]  # JSON files by their relative paths; they replace copied ones
     usage: Callable[[Path], str]  # the folder's path → a sentence on how to use it
+    tensors: dict[str, Tensor] | None = None  # in place of the model's, if the pipeline names them otherwise
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-Prediction = Literal["velocity", "data", "noise"]
+Prediction = Literal["velocity", "data", "noise", "v"]  # v is a diffusion model's α·z − σ·x
 Output = Literal["field", "scalar"]
 
 

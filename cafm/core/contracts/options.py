@@ -76,7 +76,7 @@ class TimeSamplerOptions(ComponentOptions):
 class NetworkOptions(ComponentOptions):
     """Optional attributes of a network.
 
-    prediction: what a generator's output is: "velocity", "data" or "noise".
+    prediction: what a generator's output is: "velocity", "data", "noise", or a diffusion model's "v".
     floor: the least σ by which a prediction of the data is divided.
     timed: False if it ignores t, so that it can only learn a single jump.
     any_size: whether one set of weights serves images of every height and width.
@@ -87,6 +87,8 @@ class NetworkOptions(ComponentOptions):
     set_by_size: the parameters that its parameter `size` fills in.
     initialize(name, tensor): fills one entry of the state dict. The network is then built on the meta device.
     example_condition(count): a condition for `cafm.check`, if it takes no class labels.
+    takes_guidance: whether it is guidance-distilled. It then samples in one pass, with condition["guidance"] (B,).
+    rescale_guided(guided, conditional): corrects a guided velocity, given the conditional one.
     """
 
     prediction: Prediction = "velocity"
@@ -100,6 +102,8 @@ class NetworkOptions(ComponentOptions):
     set_by_size: Sequence[str] = ()
     initialize: Method = None
     example_condition: Method = None
+    takes_guidance: bool = False
+    rescale_guided: Method = None
 
 
 class ObjectiveOptions(ComponentOptions):
@@ -187,6 +191,7 @@ class ConditionerOptions(EncoderOptions):
     takes_prompts: whether text is a prompt, and not the name of a class.
     placeholder(count): its largest condition, made without any weights, for estimates of memory.
     padded(condition): the condition in one of few shapes, for compiled training.
+    offload(): frees the device of its networks. It is called before each batch of samples is drawn.
     """
 
     class_names: Sequence[str] = ()
@@ -194,6 +199,7 @@ class ConditionerOptions(EncoderOptions):
     takes_prompts: bool | None = None
     placeholder: Method = None
     padded: Method = None
+    offload: Method = None
 
 
 class SamplerOptions(ComponentOptions):
@@ -202,11 +208,13 @@ class SamplerOptions(ComponentOptions):
     discrete: whether it takes jumps, and tells the field where each one ends.
     steps: its number of steps.
     shift: how it bends the grid of times, which exports pass on.
+    shift_at(shape): the same, where it depends on the shape of a sample.
     """
 
     discrete: bool = False
     steps: int | None = None
     shift: float = 1.0
+    shift_at: Method = None
 
 
 class ExtractorOptions(ComponentOptions):
@@ -246,6 +254,7 @@ class FamilyOptions(ComponentOptions):
     pipeline: the class of the diffusers pipelines that it reads.
     describe(pipeline): returns the card of such a `Pipeline`.
     subfolder: where such a pipeline keeps the network.
+    rename(name): returns the network's name for one of the tensors there.
     format: its name for `cafm export --format`.
     export(model): returns a `FileExport` or a `PipelineExport`.
     protocols: by name, the `SamplingProtocol`s that it adds to `Sampling.protocol`.
@@ -256,6 +265,7 @@ class FamilyOptions(ComponentOptions):
     pipeline: str | None = None
     describe: Method = None
     subfolder: str = "transformer"
+    rename: Method = None
     format: str | None = None
     export: Method = None
     protocols: Mapping[str, Any] = {}
