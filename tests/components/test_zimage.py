@@ -129,7 +129,7 @@ def test_mistakes_are_named(model, tiny_pipeline, tmp_path):
     with pytest.raises(UsageError, match=r"00001.* is missing"):
         cafm.load(broken)
     (broken / "model_index.json").write_text('{"_class_name": "KandinskyPipeline"}')
-    with pytest.raises(UsageError, match="holds a KandinskyPipeline.*FluxPipeline"):
+    with pytest.raises(UsageError, match=r"holds a KandinskyPipeline.*FluxPipeline"):
         cafm.load(broken)
 
 
