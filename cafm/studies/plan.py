@@ -6,19 +6,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cafm.config.config import Config
 from cafm.config.syntax import Binding, Key, Reference, find_file, links, read_key, unsigned
 from cafm.core.registry import make
 from cafm.core.stored import StoredModel
 from cafm.studies.settings import Study, Trial
+from cafm.training.branch import check_settings, continuing
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.folder import CONFIG_FILE, read_config
 from cafm.utils.errors import UsageError, require, suggest
 from cafm.utils.files import read_text, write_text
 
-INIT, SEED = Key("", "INIT"), Key("", "SEED")
+INIT, BRANCH, SEED = Key("", "INIT"), Key("", "BRANCH"), Key("", "SEED")
 OWN = ("Study", "Trial")
 
 
@@ -32,18 +33,31 @@ class Job:
     config: Config
     parent: "Job | None" = None
     point: dict[Key, Any] = field(default_factory=dict)  # its values of the grid
+    link: Key = INIT  # the macro that names its parent: INIT or BRANCH
 
     @property
     def name(self) -> str:
         """The name of its folder."""
         return self.group if self.seed is None else f"{self.group}-seed={self.seed}"
 
-    def starting_from(self, init: str | None) -> Config:
-        """Return a copy of its configuration. If it has a parent, INIT is set to `init`."""
+    def starting_from(self, parent: str | None) -> Config:
+        """Return a copy of its configuration. If it has a parent, INIT or BRANCH is set to that folder."""
         config = self.config.copy()
         if self.parent:
-            config.update([Binding(INIT, init, f"{self.trial}/Trial.init", included=True)])
+            origin = f"{self.trial}/Trial.{self.link.name.lower()}"
+            config.update([Binding(self.link, parent, origin, included=True)])
+            if self.link == BRANCH:  # the parent's applies
+                config.update([Binding(INIT, None, origin, included=True)])
         return config
+
+
+class _Rehearsed(NamedTuple):
+    """What later runs need to know of a run that has been built, but perhaps not trained."""
+
+    model: StoredModel
+    start: StoredModel | None
+    config: Config
+    steps: int
 
 
 def is_study(config: Config) -> bool:
@@ -95,15 +109,22 @@ class Plan:
         complaints: dict[str, str] = {}
         used = {binding.origin for binding in self._own_macros()}
         shadowed: set[str] = set()
-        untrained_models: dict[str, StoredModel] = {}
+        built: dict[str, _Rehearsed] = {}
         for job in self.jobs:
             parent = job.parent.name if job.parent else None
-            config, start = job.starting_from(parent), untrained_models[parent] if parent else None
+            config, earlier, start = job.starting_from(parent), resumed.get(job.name), None
             try:
-                experiment = assemble(config, resumed.get(job.name), strict=False, start=start)
+                if parent and job.link == BRANCH:
+                    _, start, earlier, step = built[parent]
+                    experiment = assemble(continuing(config, earlier), earlier, strict=False, start=start)
+                    check_settings(earlier, step, experiment, parent)
+                else:
+                    start = built[parent].model if parent else None
+                    experiment = assemble(config, earlier, strict=False, start=start)
             except UsageError as error:
                 raise UsageError(f"In the run {job.name}: {error.message}") from None
-            untrained_models[job.name] = experiment.untrained_model(job.name)
+            model, effective = experiment.untrained_model(job.name), experiment.usage.effective()
+            built[job.name] = _Rehearsed(model, start, effective, experiment.run.steps)
             found = experiment.usage.complaints()
             complaints |= {origin: f"{message} (in the run {job.name})" for origin, message in found.items()}
             used |= {binding.origin for binding in job.config.bindings.values()} - found.keys()
@@ -154,7 +175,8 @@ class Plan:
             if seed is not None:
                 config.update([Binding(SEED, seed, f"Study.seeds ({name})")])
             group = "-".join([name, *(_label(key, keys, value) for key, value in point.items())])
-            yield Job(name, group, seed, config, self._parent(name, trial, group, seed), point)
+            link = BRANCH if trial.branch else INIT
+            yield Job(name, group, seed, config, self._parent(name, trial, group, seed), point, link)
 
     def _base_config(self, name: str, trial: Trial, written: Binding) -> Config:
         """Combine a trial's files with the study's bindings for all runs and for this one."""
@@ -175,11 +197,15 @@ class Plan:
 
     def _parent(self, name: str, trial: Trial, group: str, seed: int | None) -> Job | None:
         """Find the run that this one starts from."""
-        if trial.init is None or trial.init in self._replaced_by_init:
+        origin = trial.branch or trial.init
+        if origin is None or (origin in self._replaced_by_init and not trial.branch):
             return None
-        require(Key(name, "INIT") not in self.config.bindings, f"{name}/INIT needs {name}/Trial.init = None.")
-        candidates = [job for job in self.jobs if job.trial == trial.init]
-        require(candidates, f"{name} starts from {trial.init}, which is not before it in Study.runs.")
+        setting = "branch" if trial.branch else "init"
+        require(
+            Key(name, "INIT") not in self.config.bindings, f"{name}/INIT needs {name}/Trial.{setting} = None."
+        )
+        candidates = [job for job in self.jobs if job.trial == origin]
+        require(candidates, f"{name} starts from {origin}, which is not before it in Study.runs.")
         if len({job.seed for job in candidates}) > 1:
             candidates = [job for job in candidates if job.seed == seed]
         if len(candidates) > 1:  # a grid over both: each point continues its own
@@ -189,7 +215,7 @@ class Plan:
             ]
         require(
             len(candidates) == 1,
-            f"{group} has no single run of {trial.init} to start from. Give both the same seeds and grid.",
+            f"{group} has no single run of {origin} to start from. Give both the same seeds and grid.",
         )
         return candidates[0]
 

@@ -16,6 +16,7 @@ from cafm.studies.plan import Job
 from cafm.studies.settings import Study
 from cafm.training.experiment import Experiment
 from cafm.training.folder import METRICS_FILE, RESULTS_FILE, SCORES_FILE, preview_path, read_summary
+from cafm.training.inputs import REFERENCE, Inputs
 from cafm.training.logs import read_metrics
 from cafm.training.previews import preview_count, real_picture
 from cafm.utils.errors import UsageError, suggest
@@ -42,6 +43,7 @@ class Outcome:
     scores: Scores | None = None
     metrics: list[dict[str, float]] = field(default_factory=list)
     preview: Path | None = None
+    accepted: tuple[str, ...] = ()  # the inputs whose content changed while it trained
 
     @classmethod
     def read(cls, job: Job, study_folder: Path, failure: str | None) -> "Outcome":
@@ -54,7 +56,9 @@ class Outcome:
         losses = {n: v for row in metrics for n, v in row.items() if n.endswith("/loss") and v is not None}
         numbers = (scores.values if scores else losses) | {name: summary[name] for name in COSTS}
         preview = preview_path(folder, summary["steps"])
-        return cls(job.name, job.group, FINISHED, numbers, scores, metrics, preview)
+        changed = (entry["input"] for entry in Inputs.read(folder, job.config).accepted)
+        accepted = tuple(name for name in dict.fromkeys(changed) if name != REFERENCE)
+        return cls(job.name, job.group, FINISHED, numbers, scores, metrics, preview, accepted)
 
 
 Groups = dict[str, list[Outcome]]  # for each line of a table, the runs that it averages
@@ -138,7 +142,7 @@ def _table(groups: Groups) -> str:
     scores = _scores(*groups.values())
     varied = differences(scores)
     rows = [
-        Row({"run": name}, [o.numbers for o in seeds], _settings(varied, seeds) | {"": _failures(seeds)})
+        Row({"run": name}, [o.numbers for o in seeds], _settings(varied, seeds) | {"": _remarks(seeds)})
         for name, seeds in groups.items()
     ]
     text = reports.text_table(rows, COSTS)
@@ -152,6 +156,12 @@ def _scores(*groups: list[Outcome]) -> dict[str, Scores]:
 def _settings(varied: dict[str, dict], seeds: list[Outcome]) -> dict[str, object]:
     """The value that these runs have for each setting in `varied`."""
     return {key: next((by[o.run] for o in seeds if o.run in by), "") for key, by in varied.items()}
+
+
+def _remarks(seeds: list[Outcome]) -> str:
+    accepted = dict.fromkeys(name for outcome in seeds for name in outcome.accepted)
+    remarks = (_failures(seeds), f"went on after a change of {', '.join(accepted)}" if accepted else "")
+    return "; ".join(filter(None, remarks))
 
 
 def _failures(seeds: list[Outcome]) -> str:

@@ -49,6 +49,7 @@ class Trial:
 
     file: its gin file, or several, relative to the study's.
     init: an earlier run whose weights it starts from.
+    branch: an earlier run whose whole state it continues. This replaces `init`.
     grid: {'NAME': [values]}; the run is repeated for every combination.
     scale: {'NAME': factor}; multiplies numbers of its file, whatever those are.
     seeds: in place of the study's. Runs that start from it share it if it has only one.
@@ -61,6 +62,7 @@ class Trial:
     scale: dict | None = None
     seeds: Sequence[int] | None = None
     pretraining: bool = False
+    branch: str | None = None
 
     def __post_init__(self) -> None:
         lists = isinstance(self.grid, dict) and all(isinstance(v, list) and v for v in self.grid.values())

@@ -49,7 +49,7 @@ def train_study(config: Config, folder: Path, world: World, accept: Collection[s
 
     def task_of(job: Job) -> Task:
         init = str(folder / job.parent.name) if job.parent else None
-        if init:
+        if init and job.link == INIT:
             world.on_first(_migrate_parent_record, job, Path(init), folder / job.name, str(INIT) in accept)
         return partial(train_run, job.starting_from(init), folder / job.name, strict=False, accept=accept)
 
@@ -94,11 +94,11 @@ def _rehearse(
             continue
         current = experiment.usage.effective()
         if job.parent:
-            current.update([run.config.bindings[INIT]])
+            current.update(run.config.bindings[key] for key in {INIT, job.link} if key in run.config.bindings)
             steps = experiments[job.parent.name].run.steps
             finished = saved[job.parent.name].finished_steps if job.parent.name in saved else None
             require(
-                finished in (None, steps) or str(INIT) in accept,
+                finished in (None, steps) or str(job.link) in accept,
                 f"{job.parent.name} cannot change from {finished or 0:,} to {steps:,} steps, since "
                 f"{folder / job.name} started from it. {_REMEDY}",
             )

@@ -63,7 +63,7 @@ def _check_players(experiment: "Experiment") -> None:
         require(
             updates[GENERATOR] or run.steps == ScheduleOptions(run.schedule).warmup,
             f"G would never be updated in STEPS = {run.steps}. Raise STEPS, or lower WARMUP or Alternating.ratio. "
-            "To train only the warm-up, set STEPS = %WARMUP.",
+            "To train only the warm-up, set Run.steps = %WARMUP.",
         )
         if idle := models.keys() - updates.keys() - {GENERATOR}:
             raise UsageError(

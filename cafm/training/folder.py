@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,7 @@ def write_config(folder: Path, config: Config) -> None:
 def set_results_aside(folder: Path) -> None:
     """Make a finished run unfinished again. Its scores stay, under a name that says which step they are from."""
     if (summary := read_summary(folder)) and (folder / SCORES_FILE).exists():
-        (folder / SCORES_FILE).replace(folder / f"scores-step-{summary['steps']:09d}.json")
+        (folder / SCORES_FILE).rename(_free(folder / f"scores-step-{summary['steps']:09d}.json"))
     for outdated in (SUMMARY_FILE, SCORES_FILE):
         (folder / outdated).unlink(missing_ok=True)
 
@@ -82,7 +82,7 @@ def set_comparisons_aside(folder: Path, step: int) -> None:
     """
     for path in (folder / name for name in (START_SCORES_FILE, *BEST_FILES)):
         if path.exists():
-            path.replace(path.with_stem(f"{path.stem}-until-step-{step}"))
+            path.rename(_free(path.with_stem(f"{path.stem}-until-step-{step}")))
     preview_path(folder, step).unlink(missing_ok=True)
 
 
@@ -116,13 +116,13 @@ def finished_checkpoint(folder: Path) -> Path | None:
 
 def set_aside(checkpoints: Iterable[Path], reason: str) -> list[Path]:
     """Give checkpoints free names that begin with `reason`, under which no run reads or removes them."""
-    renamed = []
-    for checkpoint in checkpoints:
-        path, numbers = checkpoint.with_name(f"{reason}-{checkpoint.name}"), count(2)
-        while path.exists():
-            path = checkpoint.with_name(f"{reason}-{checkpoint.name}-{next(numbers)}")
-        renamed.append(checkpoint.rename(path))
-    return renamed
+    return [path.rename(_free(path.with_name(f"{reason}-{path.name}"))) for path in checkpoints]
+
+
+def _free(wanted: Path) -> Path:
+    """Return `wanted`, or if that exists the same name with a number."""
+    numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))
+    return next(path for path in chain([wanted], numbered) if not path.exists())
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:

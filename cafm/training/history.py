@@ -4,9 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cafm.config.config import Config
+from cafm.config.differences import changes
+from cafm.config.syntax import Key
 from cafm.models.files import MODEL_FILE, is_whole
 from cafm.training import folder as files
-from cafm.training.inputs import DATA, INIT, Inputs, changed_inputs
+from cafm.training.branch import BRANCH
+from cafm.training.inputs import DATA, INIT, REFERENCE, Inputs, changed_inputs
 from cafm.training.length import keep_finished, rewind
 from cafm.training.modules import copy_modules, require_room
 from cafm.utils.errors import UsageError
@@ -20,16 +23,21 @@ class History:
         self.folder, self.config, self.current = folder, config, current
         saved, self.recorded = files.saved_config(folder), Inputs.read(folder, config)
         self.changed: list[str] = []  # the inputs that differ, all of which the user has accepted
+        self.rescoring = False  # whether the settings of the scores differ
         if saved:
             files.require_same_run(folder, saved, config, self.recorded.location_keys(current.digests))
             if files.saved_checkpoints(folder) or (folder / MODEL_FILE).exists():  # else it starts afresh
                 self.changed = changed_inputs(folder, self.recorded, current, accept)
+                timing = (Key("", "Evaluation", "every"), *self.recorded.location_keys(current.digests))
+                self.rescoring = REFERENCE in current.digests and any(
+                    change.key not in timing for change in changes(saved, config, scoring=True)
+                )
         require_room(folder, config, self.recorded.digests)
 
     def is_complete(self, steps: int, scored: bool) -> bool:
         """Whether the run has finished at `steps` on these inputs, and its model and any scores are whole."""
         summary = files.read_summary(self.folder)
-        if not summary or summary["steps"] != steps or self.changed:
+        if not summary or summary["steps"] != steps or self.changed or self.rescoring:
             return False
         scores_are_whole = not scored or files.read_scores(self.folder / files.SCORES_FILE) is not None
         return scores_are_whole and is_whole(self.folder / MODEL_FILE)
@@ -56,11 +64,13 @@ class History:
         remove_partial_files(folder)
         if had_finished and step < steps:
             keep_finished(folder, step)
-        if not had_finished or step < steps or self.changed:
+        if not had_finished or step < steps or self.changed or self.rescoring:
             files.set_results_aside(folder)
-        if set(self.changed) - {DATA, INIT}:  # the others may all change how a model samples or scores
+        # The other inputs may all change how a model samples or scores.
+        if self.rescoring or set(self.changed) - {DATA, INIT, BRANCH}:
             files.set_comparisons_aside(folder, step)
         files.write_config(folder, self.config)
         copy_modules(folder, self.config, step)
-        inputs = self.recorded.continued(self.current, self.changed, step) if step else self.current
+        resuming = files.saved_checkpoints(folder)
+        inputs = self.recorded.continued(self.current, self.changed, step) if resuming else self.current
         inputs.write(folder)

@@ -34,6 +34,7 @@ class Inputs:
     locations: dict[str, list[str]] = field(default_factory=dict)  # the settings that say where each one lies
     class_names: list[str] | None = None
     accepted: list[dict[str, Any]] = field(default_factory=list)  # changes that the user went on with
+    branch: dict[str, Any] | None = None  # the "run" and the "step" that it continues, and its "changes"
 
     def add(self, name: str, digest: str | None, *settings: str) -> None:
         """Record an input that has a digest, with the settings that say where it lies."""
@@ -48,11 +49,12 @@ class Inputs:
         """Return the record of a run that goes on from `step` with the `current` inputs."""
         accepted = [{"input": name, "step": step, "was": self.digests[name]} for name in changed]
         digests, locations = self.digests | current.digests, self.locations | current.locations
-        return Inputs(digests, locations, current.class_names, self.accepted + accepted)
+        return Inputs(digests, locations, current.class_names, self.accepted + accepted, self.branch)
 
     def write(self, folder: Path) -> None:
         """Write the folder's `inputs.json`."""
-        write_text(folder / INPUTS_FILE, json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
+        content = {key: value for key, value in asdict(self).items() if value or key != "branch"}
+        write_text(folder / INPUTS_FILE, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
 
     @classmethod
     def read(cls, folder: Path, config: Config) -> "Inputs":
@@ -64,7 +66,10 @@ class Inputs:
             stored = json.loads(path.read_bytes())
             require(stored["format"] <= FORMAT, f"{path} was written by a newer cafm. Upgrade to use it.")
             locations = {name: list(map(str, texts)) for name, texts in stored["locations"].items()}
-            return cls(dict(stored["digests"]), locations, stored["class_names"], list(stored["accepted"]))
+            branch = dict(stored["branch"]) if stored.get("branch") else None
+            return cls(
+                dict(stored["digests"]), locations, stored["class_names"], list(stored["accepted"]), branch
+            )
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UsageError(
                 f"{path} is damaged. If the run's data and other inputs are unchanged, delete it and go on."
@@ -103,7 +108,23 @@ def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
 
 
 def changed_inputs(folder: Path, recorded: Inputs, current: Inputs, accept: Collection[str]) -> list[str]:
-    """List the inputs whose content has changed, and refuse the run unless all of them are in `accept`."""
+    """List the inputs whose content has changed, and refuse the run unless all of them are in `accept`.
+
+    The reference only observes, so it needs no accepting.
+    """
+    require_same_classes(folder, recorded, current)
+    changed = [name for name, found in current.digests.items() if recorded.digests.get(name, found) != found]
+    if refused := [name for name in changed if name not in (*accept, REFERENCE)]:
+        options = " ".join(f"--accept {name}" for name in refused)
+        raise UsageError(
+            f"The content of {' and '.join(refused)} has changed since {folder} began. Restore it. {ELSEWHERE} "
+            f"Or, to go on from the run's last checkpoint all the same, add {options}."
+        )
+    return changed
+
+
+def require_same_classes(folder: Path, recorded: Inputs, current: Inputs) -> None:
+    """Refuse to continue the run in `folder` on data whose class numbers mean something else."""
     before, now = recorded.class_names, current.class_names
     if before and now and before != now:
         number = next(n for n, (old, new) in enumerate(zip_longest(before, now)) if old != new)
@@ -111,14 +132,6 @@ def changed_inputs(folder: Path, recorded: Inputs, current: Inputs, accept: Coll
             f"DATA has other classes than {folder} was trained on, from class {number} on. To go on from its "
             f"weights, set INIT={folder}, which matches classes by name, and choose another folder with --out."
         )
-    changed = [name for name, found in current.digests.items() if recorded.digests.get(name, found) != found]
-    if refused := [name for name in changed if name not in accept]:
-        options = " ".join(f"--accept {name}" for name in refused)
-        raise UsageError(
-            f"The content of {' and '.join(refused)} has changed since {folder} began. Restore it. {ELSEWHERE} "
-            f"Or, to go on from the run's last checkpoint all the same, add {options}."
-        )
-    return changed
 
 
 def _locations(component: Any) -> list[str]:

@@ -28,7 +28,7 @@ def run_loop(
     run, data, execution, world = experiment.run, experiment.data, experiment.execution, trainer.world
     cursor = Cursor(run.seed, data.batch, progress.step, world.rank, world.size, progress.data)
     meter, health = Meter(world), HealthMonitor(experiment, trainer.players, progress.step)
-    start_scores = outputs.score_start() if progress.step == 0 else {}
+    start_scores = outputs.score_start(progress.step)
 
     with ExitStack() as stack:
         stack.enter_context(threads_for(step_work(experiment, world.size)))

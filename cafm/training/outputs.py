@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,21 +12,25 @@ from typing import Any
 from PIL import Image
 
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.core.state_dicts import tensors_of
 from cafm.core.stored import StoredModel
 from cafm.evaluation import Scores
 from cafm.evaluation.cache import digest
 from cafm.evaluation.identity import code_of_model
 from cafm.evaluation.scores import differences
 from cafm.models.files import EXTRAS, MODEL_FILE, card_of, digest_of, read_weights, write_model
-from cafm.parallel.sharded import gathered
+from cafm.parallel.sharded import assign, gathered, local
 from cafm.training import folder as files
 from cafm.training.checkpoint_files import Progress
 from cafm.training.experiment import Experiment
 from cafm.training.meter import LogRow
 from cafm.training.previews import Previews, load_decoder
 from cafm.training.score_report import report_scores
+from cafm.training.start import generator_values
 from cafm.training.trainer import Trainer
+from cafm.utils.errors import UsageError
 from cafm.utils.files import replacing
+from cafm.utils.precision import CPU
 from cafm.utils.randomness import seeded
 from cafm.utils.threads import threads_for
 
@@ -54,12 +59,15 @@ class Outputs:
         """Whether the model is scored after `step` steps."""
         return self._is_due(step, self.evaluation.every if self.evaluation else None)
 
-    def score_start(self) -> LogRow:
+    def score_start(self, step: int) -> LogRow:
         """Score the starting weights, to be compared with the result, and return what there is to log.
 
         Fresh weights are scored only for a curve. INIT's scores are reused if its own run measured them alike.
         """
         start = self.experiment.start
+        if step:
+            self._score_init_again()
+            return {}
         if not self.evaluation or not (start or self.evaluation.every):
             return {}
         scores = self.world.on_first(self._known_start_scores) or self._score()
@@ -118,6 +126,24 @@ class Outputs:
         assert self.evaluation
         with threads_for(math.inf):  # an extractor may be far larger than G
             return self.evaluation.score(self.model)
+
+    def _score_init_again(self) -> None:
+        """Score INIT for a run that continues without such scores, as a branch does. INIT may be gone by now."""
+        path = self.folder / files.START_SCORES_FILE
+        if not (self.evaluation and self.run.init) or self.world.on_first(path.exists):
+            return
+        network, values = self.model.generator.network, {}
+        with suppress(UsageError):
+            values = generator_values(read_weights(self.run.init), network, self.experiment)
+        tensors = tensors_of(network)
+        if all(self.world.gather(values.keys() >= tensors.keys())):
+            kept = {name: local(tensor).to(CPU, copy=True) for name, tensor in tensors.items()}
+            for name, tensor in tensors.items():
+                assign(tensor, values[name])
+            scores = self._score()
+            for name, tensor in tensors_of(network).items():
+                local(tensor).copy_(kept[name])
+            self.world.on_first(scores.save, path)
 
     def _known_start_scores(self) -> Scores | None:
         """Return the final scores of INIT's run, if that is this very model and was scored in the same way."""

@@ -26,10 +26,6 @@ def restore(trainer: Trainer, checkpoint: Path, group: Any = None, branching: bo
     shapes = stored_shapes(checkpoint)
     fresh: set[str] = set()
     for name, player in trainer.players.items():
-        require(
-            f"{name}/updates" in shapes,
-            f"{checkpoint} has no {name} to continue. To take only its weights, give the run as INIT.",
-        )
         saved, optimization = rest["optimizers"][name], player.optimization
         if saved["method"] == optimization.name:
             optimization.prepare(saved)

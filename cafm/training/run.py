@@ -1,4 +1,4 @@
-"""Trains one run in its folder: starts it, resumes it, extends it, or finds it complete."""
+"""Trains one run in its folder: starts or branches it, resumes it, extends it, or finds it complete."""
 
 import logging
 from collections.abc import Collection, Iterator
@@ -11,6 +11,7 @@ from cafm.config.config import Config
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.training import folder as files
+from cafm.training.branch import BRANCH, SETTING, Branch, branch_of, continuing, origin_digest
 from cafm.training.checkpoint_files import Progress
 from cafm.training.checkpoints import Checkpoints
 from cafm.training.costs import outline
@@ -36,15 +37,24 @@ def train_run(
     A study passes `strict=False`, since it judges its runs' bindings together. `accept` names the inputs
     that may have changed since the run began.
     """
-    config.require_complete()
     resuming = world.on_first(files.saved_checkpoints, folder)
-    if saved := world.on_first(files.saved_config, folder):
+    saved, location = world.on_first(files.saved_config, folder), branch_of(config)
+    branch = world.on_first(Branch.find, location) if location and not resuming else None
+    earlier = branch.config if branch else saved if resuming else None  # the settings that go on
+    if location and earlier:
+        config = continuing(config, earlier)
+    elif saved:
         config = config.copy()
         keep_inferred(config, saved)
-    experiment = assemble(config, saved if resuming else None, strict)
+    config.require_complete()
+    experiment = assemble(config, earlier, strict)
     description = outline(experiment, world.size)  # refuses a batch that the ranks cannot share
     effective, steps = experiment.usage.effective(), experiment.run.steps
     inputs = identify(experiment, effective, world)
+    if branch:
+        world.on_first(branch.check, experiment, inputs)
+    elif location:
+        inputs.add(BRANCH, world.on_first(origin_digest, location, folder, effective), str(SETTING))
 
     with exclusive(folder, world):
         history = world.on_first(History, folder, effective, inputs, accept)
@@ -59,14 +69,20 @@ def train_run(
             closing(Checkpoints(folder, world, experiment.execution.keep)) as checkpoints,
         ):
             progress = checkpoints.latest() or Progress()
-            trainer = Trainer(experiment, world, resuming=progress.step > 0)
-            if progress.step:
-                restore(trainer, files.checkpoint_path(folder, progress.step), checkpoints.group)
+            source = files.checkpoint_path(folder, progress.step) if progress.step else None
+            if branch:
+                progress, source = branch.begin(experiment, history.current), branch.checkpoint
+            trainer = Trainer(experiment, world, resuming=source is not None)
+            if source:
+                restore(trainer, source, checkpoints.group, branching=branch is not None)
+            if source and not branch:
                 logger.info(f"Resuming from step {progress.step:,}.")
             if DATA in history.changed:
                 progress.data = []  # a position in other shards
             outputs = Outputs(experiment, trainer, folder)  # may still refuse, so it comes before any change
             world.on_first(history.begin, progress.step, steps)
+            if branch:
+                world.on_first(branch.copy_logs, folder)
             run_loop(experiment, trainer, checkpoints, progress, outputs)
 
 

@@ -3,7 +3,8 @@
 import logging
 from pathlib import Path
 
-from cafm.evaluation.scores import Scores, as_text, differences, table
+from cafm.evaluation.reports import as_text
+from cafm.evaluation.scores import Scores, differences, table
 from cafm.training.folder import BEST_MODEL_FILE, BEST_SCORES_FILE, START_SCORES_FILE, read_scores
 
 logger = logging.getLogger(__name__)

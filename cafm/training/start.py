@@ -74,7 +74,7 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
     for player, network in experiment.networks:
         tensors = tensors_of(network)
         if start and player == GENERATOR:
-            values = given = _for_generator(start, network, experiment)
+            values = given = generator_values(start, network, experiment)
             origin = str(start.path)
         elif run.discriminator_init and player != GENERATOR:
             stored = _read_discriminator(run.discriminator_init, network, experiment.models[player])
@@ -139,7 +139,8 @@ def _below(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def _for_generator(start: StoredModel, network: nn.Module, experiment: Experiment) -> dict[str, Tensor]:
+def generator_values(start: StoredModel, network: nn.Module, experiment: Experiment) -> dict[str, Tensor]:
+    """Return the tensors that G's network takes from `start`, and check them."""
     values, expected = _with_classes_adapted(start, network, experiment), tensors_of(network)
     had_target = start.arguments.get("target_time")
     if spec_of(network).arguments.get("target_time") and not had_target:  # a continuous model, made discrete

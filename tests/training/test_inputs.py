@@ -105,9 +105,7 @@ def test_an_accepted_reference_scores_the_run_again_and_never_competes_with_the_
     cafm.train(FM, settings, "run")
     before = reference_of("scores.json")
     shards("real", cat=235)
-    with pytest.raises(UsageError, match="--accept REFERENCE"):
-        cafm.train(FM, settings, "run")
-    cafm.train(FM, settings, "run", accept="REFERENCE")
+    cafm.train(FM, settings, "run")
     assert reference_of("scores.json") != before == reference_of("scores-step-000000012.json")
     cafm.train(FM, [*settings, "STEPS=18"], "run")
     assert reference_of("best-until-step-12.json") == before

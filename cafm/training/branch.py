@@ -1,0 +1,169 @@
+"""BRANCH: a new run that continues the whole state of another, under its own settings."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from cafm.config.config import Config
+from cafm.config.differences import Change, changes
+from cafm.config.syntax import REQUIRED, Binding, Key
+from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
+from cafm.core.registry import components
+from cafm.data.locate import BUILT_IN
+from cafm.evaluation.cache import digest
+from cafm.training import folder as files
+from cafm.training.checkpoint_files import MANIFEST, Progress, file_checksums, find_damage, read_manifest, stored_shapes
+from cafm.training.experiment import Experiment
+from cafm.training.inheritance import keep_inferred
+from cafm.training.inputs import DATA, INIT, REFERENCE, Inputs, require_same_classes
+from cafm.utils.errors import UsageError, require
+from cafm.utils.files import copy_file
+
+BRANCH = "BRANCH"
+SETTING = Key("", "Run", "branch")
+# These give the weights their meaning, as do the parameters of the players' networks and of the interpolant.
+FIXED = ("Run.network", "Run.interpolant", "Data.codec", "Data.conditioner", "Sampling.noise_scale")
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The checkpoint that a run starts from, with the settings and the inputs of the run that saved it."""
+
+    checkpoint: Path
+    config: Config
+    inputs: Inputs
+
+    @classmethod
+    def find(cls, location: str) -> "Branch":
+        """Open a checkpoint, or the last one of a run."""
+        checkpoint = _checkpoint(location)
+        if not checkpoint:
+            raise UsageError(
+                f"BRANCH must be a run with a checkpoint, or one of its checkpoints, unlike {location}. "
+                "To start from weights alone, set INIT."
+            )
+        damage = find_damage(checkpoint)
+        require(
+            not damage, f"The checkpoint {checkpoint} is damaged: {damage}. Name an earlier one as BRANCH."
+        )
+        run = checkpoint.parents[1]
+        if not (config := files.read_config(run)):
+            raise UsageError(f"BRANCH needs the {files.CONFIG_FILE} of the run that saved {checkpoint}.")
+        return cls(checkpoint, config, Inputs.read(run, config))
+
+    @property
+    def progress(self) -> Progress:
+        """How far its run had come."""
+        return Progress(**read_manifest(self.checkpoint)["progress"])
+
+    def check(self, experiment: Experiment, current: Inputs) -> list[Change]:
+        """Refuse settings and inputs under which the state would mean something else. Return the other changes."""
+        run = self.checkpoint.parents[1]
+        saved = stored_shapes(self.checkpoint)
+        for player in experiment.models:
+            require(
+                f"{player}/updates" in saved,
+                f"{run} has no {player} to continue. To take only its weights, give it as INIT.",
+            )
+        require_same_classes(run, self.inputs, current)
+        for name in self.changed_inputs(current):
+            require(name != INIT, f"INIT has no effect, since {run} began with other weights. Leave it out.")
+            is_encoder = name in components("codec") or name in components("conditioner")
+            require(not is_encoder, f"{run} was trained with another {name}, which a branch must keep.")
+        moved = self.inputs.location_keys(set(current.digests) - set(self.changed_inputs(current)))
+        found = check_settings(self.config, self.progress.step, experiment, str(run))
+        return [change for change in found if change.key not in moved]
+
+    def changed_inputs(self, current: Inputs) -> list[str]:
+        """List the inputs whose content differs from that of its run."""
+        known = self.inputs.digests
+        return [name for name, found in current.digests.items() if known.get(name, found) != found]
+
+    def begin(self, experiment: Experiment, current: Inputs) -> Progress:
+        """Check the new run, note its origin in `current`, and return the progress that it starts with."""
+        found, progress = self.check(experiment, current), self.progress
+        inputs = [name for name in self.changed_inputs(current) if name != REFERENCE]
+        described = [*map(str, found), *(f"the content of {name} has changed" for name in inputs)]
+        run = str(self.checkpoint.parents[1])
+        current.add(BRANCH, _digest(self.checkpoint), str(SETTING))
+        current.branch = {"run": run, "step": progress.step, "changes": described}
+        lines = "".join(f"\n  {line}" for line in described)
+        logger.info(
+            f"Branching from step {progress.step:,} of {run}{':' if lines else ', unchanged.'}{lines}"
+        )
+        reads_alike = {"Data.batch", "Data.source", "Run.seed"}.isdisjoint(
+            str(change.key) for change in found
+        )
+        if DATA in inputs or not reads_alike or any(c.key.name in components("source") for c in found):
+            progress.data = []  # a position in another stream
+        return progress
+
+    def copy_logs(self, folder: Path) -> None:
+        """Begin the new run's curves with those of its origin. The logs drop any rows after the branch."""
+        if (metrics := self.checkpoint.parents[1] / files.METRICS_FILE).exists():
+            copy_file(metrics, folder / files.METRICS_FILE)
+
+
+def branch_of(config: Config) -> str | None:
+    """Return what a configuration names as BRANCH."""
+    location = config.get(SETTING)
+    return location if isinstance(location, str) else None
+
+
+def continuing(config: Config, earlier: Config) -> Config:
+    """Give a branch the INIT, unless it has one, and the inferred values of the configuration that it continues."""
+    config = config.copy()
+    keep_inferred(config, earlier)
+    ours, theirs = config.macros.get(INIT), earlier.macros.get(INIT)
+    if ours and ours.value in (None, REQUIRED):
+        config.update([Binding(ours.key, theirs.value if theirs else None, BRANCH, included=True)])
+    data = config.macros.get(DATA)
+    if data and data.included and str(data.value) in BUILT_IN:
+        used = earlier.macros.get(DATA, data).value
+        require(used == data.value, f"BRANCH was trained on {used!r}, but DATA is at its default. Set DATA.")
+    return config
+
+
+def check_settings(earlier: Config, step: int, experiment: Experiment, origin: str) -> list[Change]:
+    """Refuse a branch from `step` that has no steps left, or that changes its networks. Return the other changes."""
+    require(
+        experiment.run.steps > step,
+        f"{origin} has taken {step:,} steps, which count towards STEPS. Raise STEPS above that.",
+    )
+    found = [change for change in changes(earlier, experiment.usage.effective()) if change.key != SETTING]
+    names = {key.name for key in earlier.bindings}
+    for change in found:
+        key, was_built = change.key, change.key.name in names
+        is_part = key.name in components("network") or key.name in components("interpolant")
+        is_part = is_part and was_built and key.scope in ("", GENERATOR, DISCRIMINATOR)
+        is_part = is_part or str(key) == "Run.discriminator"
+        # Without a discriminator, a branch no longer has its bindings.
+        dropped = change.new in (None, "None") and DISCRIMINATOR not in experiment.models
+        if str(key) in FIXED or (is_part and not dropped):
+            raise UsageError(f"A branch must keep the networks of {origin}, and their path, but {change}.")
+    return found
+
+
+def origin_digest(location: str, folder: Path, config: Config) -> str | None:
+    """Identify what BRANCH names now, for the branch in `folder`. A run stands for its checkpoint at that step."""
+    step = (Inputs.read(folder, config).branch or {}).get("step")
+    checkpoint = _checkpoint(location, step)
+    return _digest(checkpoint) if checkpoint else None
+
+
+def _checkpoint(location: str, step: int | None = None) -> Path | None:
+    """Return the checkpoint that `location` is, or else the run's checkpoint of `step`, by default its last."""
+    path = Path(location).expanduser()
+    if (path / MANIFEST).is_file() and path.resolve().parent.name == files.CHECKPOINTS:
+        return path.resolve()
+    saved = [
+        found
+        for found in files.saved_checkpoints(path)
+        if not step or found == files.checkpoint_path(path, step)
+    ]
+    return saved[-1] if saved else None
+
+
+def _digest(checkpoint: Path) -> str:
+    return digest(sorted(file_checksums(checkpoint).values()))
