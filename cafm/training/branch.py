@@ -12,7 +12,14 @@ from cafm.core.registry import components
 from cafm.data.locate import BUILT_IN
 from cafm.evaluation.cache import digest
 from cafm.training import folder as files
-from cafm.training.checkpoint_files import MANIFEST, Progress, file_checksums, find_damage, read_manifest, stored_shapes
+from cafm.training.checkpoint_files import (
+    MANIFEST,
+    Progress,
+    file_checksums,
+    find_damage,
+    read_manifest,
+    stored_shapes,
+)
 from cafm.training.experiment import Experiment
 from cafm.training.inheritance import keep_inferred
 from cafm.training.inputs import DATA, INIT, REFERENCE, Inputs, require_same_classes

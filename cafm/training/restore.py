@@ -11,7 +11,6 @@ from cafm.parallel.world import World
 from cafm.training.checkpoint_files import read_manifest, read_tensors, state_file, stored_shapes
 from cafm.training.trainer import Trainer
 from cafm.utils import nested
-from cafm.utils.errors import require
 
 logger = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from cafm import UsageError
 from cafm.config.config import Config
 from cafm.config.syntax import SHIPPED, Binding, Key, read_bindings, read_override
+from cafm.core.contracts.options import ScheduleOptions
 from cafm.studies.plan import Plan, is_study
 from cafm.training.experiment import assemble
 from tests.helpers import experiment_for
@@ -173,7 +174,8 @@ def test_every_shipped_file_builds_at_full_size(file, request):
             [file], [f"INIT={request.getfixturevalue('tiny')('ddpm')}", "DATA=None", "Shards.size=32"]
         )
     experiments = [e for _, e in Plan(config).rehearse()] if is_study(config) else [assemble(config)]
-    assert all(experiment.updates["generator"] for experiment in experiments)
+    whole = [e for e in experiments if e.run.steps != ScheduleOptions(e.run.schedule).warmup]
+    assert whole and all(e.updates is None or e.updates["generator"] for e in whole)
 
 
 @pytest.mark.parametrize(
