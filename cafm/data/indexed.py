@@ -32,9 +32,14 @@ class IndexedBatches(Dataset):
         self.buckets = (
             None if buckets is None else BucketOrder(buckets, index.counts, cursor.seed, cursor.batch)
         )
-        decoded = len(index) * math.prod(decoders[0].shape) * np.dtype(decoders[0].dtype).itemsize
+        first = decoders[0]
+        arrays = [
+            (first.shape, first.dtype),
+            *((field["shape"], field["dtype"]) for _, field in first.fields),
+        ]
+        decoded = len(index) * sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
         small = max(decoded, index.stored_bytes) <= MEMORY_BYTES
-        self.in_memory = small and not self.buckets and not decoders[0].features
+        self.in_memory = small and not self.buckets and not first.features
         self.decoded: dict[int, Sample] = {}
         self.ahead: ReadAhead | None = None  # each worker starts its own
 

@@ -54,12 +54,15 @@ def s3(moto, loopback, monkeypatch):
     fs.mkdir(bucket)
     moto.requests = moto.dropped = moto.drop_every = 0
 
+    def put(key, data):
+        fs.pipe_file(f"{bucket}/{key}", data)
+
     def upload(folder):
         for path in filter(lambda path: path.is_file(), folder.rglob("*")):
-            fs.pipe_file(f"{bucket}/{folder.name}/{path.relative_to(folder)}", path.read_bytes())
+            put(f"{folder.name}/{path.relative_to(folder)}", path.read_bytes())
         return f"s3://{bucket}/{folder.name}"
 
-    return SimpleNamespace(upload=upload, server=moto, url=f"s3://{bucket}")
+    return SimpleNamespace(put=put, upload=upload, server=moto, url=f"s3://{bucket}")
 
 
 @pytest.fixture(params=["s3", "gs", "hf"])

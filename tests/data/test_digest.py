@@ -13,7 +13,7 @@ from cafm import UsageError
 from cafm.core.contracts.data import Cursor
 from cafm.data import digest, index, indexed
 from cafm.data.locate import BUILT_IN
-from cafm.data.samples import array_bytes
+from cafm.data.npy import array_bytes
 from tests.data.helpers import everything, numbered_png, pack, read, shards, write_shards, write_tar
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -73,6 +73,6 @@ def test_the_manifest_exposes_missing_cut_and_newer_data(tmp_path):
     with pytest.raises(UsageError, match=r"shard-000001\.tar is missing"):
         locate(str(folder))
     manifest = folder / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
-    with pytest.raises(UsageError, match="version 3"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 99}))
+    with pytest.raises(UsageError, match="version 99"):
         locate(str(folder))

@@ -1,8 +1,8 @@
 """Pack images, a table of numbers or other arrays into shuffled WebDataset shards with a manifest.
 
 SOURCE is a folder of images (flat, or one folder per class, with captions in .txt files or a table),
-a CSV or JSONL table of images, a CSV of numbers, an .npy, .npz or IDX file, or other shards.
-An interrupted pack continues.
+a CSV or JSONL table of images, a CSV of numbers, an .npy, .npz or IDX file, Parquet files of images,
+or other shards. It may be remote, as in s3://bucket/photos or hf://datasets/OWNER/NAME. An interrupted pack continues.
 """
 
 import argparse
@@ -70,6 +70,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--label-column", metavar="NAME|none", help="the column of classes (default: label or class)")
     add("--header", choices=("yes", "no"), help="whether the first row names the columns, if that is unclear")
     add("--decimal", choices=("point", "comma"), help="the decimal mark, if that is unclear")
+
+    add = parser.add_argument_group("Parquet files, for which --label-column applies too").add_argument
+    add("--image-column", metavar="NAME", help="the column of images (default: image, or the only one)")
+    add("--caption-column", metavar="NAME|none", help="the column of captions (default: caption or text)")
 
     add = parser.add_argument_group("other conditions").add_argument
     add(

@@ -37,9 +37,14 @@ def arrays_in(folder: Path) -> Path | None:
     return min(filter(is_array_file, folder.glob("*train-images*")), default=None)
 
 
+def labels_name(name: str) -> str:
+    """Return the name that the labels of this file would have, with "labels" for "images"."""
+    return name.replace("images", "labels").replace("idx3", "idx1")
+
+
 def labels_beside(path: Path) -> Path | None:
-    """Find the file that is named alike, with "labels" for "images"."""
-    sibling = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1"))
+    """Find the file of labels that is named alike."""
+    sibling = path.with_name(labels_name(path.name))
     return sibling if sibling != path and sibling.is_file() else None
 
 

@@ -61,6 +61,7 @@ class ItemSource:
         None  # set if the samples keep their values; its statistics are yet to be found
     )
     fields: Sequence[Request] = ()
+    dated_checksum: Callable[[], str] | None = None  # where version 1 listed other items than these
 
 
 class PackingOrder:
@@ -91,12 +92,17 @@ class PackingOrder:
 
     def _row(self, item: Item, seed: int) -> tuple[bytes, str]:
         self.count += 1
-        dated = [item.name, "", item.start, item.size, item.label, item.text, item.stamp, item.problem]
-        self.dates ^= int.from_bytes(_digest(dated))  # XOR, so that the order of listing does not matter
+        self.dates ^= dated_digest(item)
         if not item.problem:
             self.labels[item.label] += 1
             self.captioned = self.captioned or bool(item.text)
         return _digest([seed, item.name]), json.dumps(item)
+
+
+def dated_digest(item: Item) -> int:
+    """Return an item's term in `dated_checksum`. The terms are XORed, so that their order does not matter."""
+    dated = [item.name, "", item.start, item.size, item.label, item.text, item.stamp, item.problem]
+    return int.from_bytes(_digest(dated))
 
 
 def read_item(item: Item) -> bytes:

@@ -30,6 +30,8 @@ class Options:
     channel_axis: ChannelAxis = None
     columns: Sequence[str] | None = None
     label_column: str | None = None
+    image_column: str | None = None
+    caption_column: str | None = None
     header: Literal["yes", "no"] | None = None
     decimal: Literal["point", "comma"] | None = None
     fields: Sequence[str] = ()

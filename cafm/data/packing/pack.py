@@ -25,6 +25,7 @@ from cafm.data.packing.raw import report_channels
 from cafm.data.packing.settle import image_shape, settle
 from cafm.data.packing.sources import open_source
 from cafm.data.signatures import signature_of
+from cafm.data.stored_index import write_index
 from cafm.data.streams import stream_records
 from cafm.data.tars import END, write_record
 from cafm.utils.errors import UsageError, require
@@ -45,7 +46,9 @@ def pack(source: str, out: Path, options: Options) -> Manifest:
         image_shape(opened, options, shown(source))  # wrong options are refused before the long listing
         with closing(PackingOrder(opened.items, options.seed, output.scratch / "plan")) as plan:
             require(plan.count, f"{shown(source)} holds no {'.npy files' if options.raw else 'images'}.")
-            return Packer(opened, plan, shown(source), output, options).run()
+            manifest = Packer(opened, plan, shown(source), output, options).run()
+        write_index(out, manifest.shards)
+        return manifest
 
 
 class Packer:
@@ -55,6 +58,7 @@ class Packer:
         self, source: ItemSource, plan: PackingOrder, name: str, output: Output, options: Options
     ) -> None:
         self.plan, self.output, self.options, self.skipped = plan, output, options, source.skipped
+        self.dated_checksum = source.dated_checksum or (lambda: plan.dated_checksum)
         self.workers = options.workers or available_cores()
         labels = [label for label in plan.labels if label is not None]
         names, self.numbers = number_classes(labels, options.classes, source.numbered, source.class_names)
@@ -128,7 +132,7 @@ class Packer:
         """Require that a finished pack's shards are undamaged, and were made of this source."""
         shards = locate(str(self.output.folder / NAME)).shards  # refuses missing and cut ones
         if earlier.version == 1:
-            source = self.plan.dated_checksum
+            source = self.dated_checksum()
         else:
             for shard in tqdm(shards, "verifying", unit="shard", delay=2, leave=False):
                 deque(stream_records(shard), maxlen=0)

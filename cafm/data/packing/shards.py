@@ -1,7 +1,9 @@
 """Other shards as the source of a pack."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -15,14 +17,14 @@ from cafm.data.locate import Location, file_name, locate
 from cafm.data.manifest import Shard
 from cafm.data.npy import read_array
 from cafm.data.packing.fields import FieldFinder
-from cafm.data.packing.items import Item, ItemSource, Part
+from cafm.data.packing.items import Item, ItemSource, Part, dated_digest
 from cafm.data.packing.options import Options
 from cafm.data.packing.raw import decode_array
 from cafm.data.ranges import Scaling
 from cafm.data.records import ANNOTATIONS, PAYLOADS, Record, gathered_records, is_usable, usable
 from cafm.data.samples import captions_of, check_regular, field_of, further_file, payload_file, raw_label
-from cafm.data.streams import stream_files
-from cafm.data.tars import Member
+from cafm.data.streams import stream_files, stream_records
+from cafm.data.tars import BLOCK, Member
 from cafm.utils.errors import Unreadable, UsageError, require
 from cafm.utils.imagenet import imagenet_synsets
 from cafm.utils.urls import shown
@@ -54,6 +56,7 @@ def open_shards(source: str, scratch: Path, options: Options, finder: FieldFinde
         scaling=Scaling() if manifest and not options.range else None,
         skipped=skipped,
         arrays=arrays,
+        dated_checksum=partial(_dated_checksum, location),
     )
 
 
@@ -107,6 +110,30 @@ def _items_of(
     for count, text in enumerate(captions, 1):
         unique = name if count == 1 else f"{name} ({count})"
         yield Item(unique, path, file.offset, file.size, label, text, extension=file.extension, fields=parts)
+
+
+def _dated_checksum(location: Location) -> str:
+    """Compute the checksum by which a manifest of version 1 knows these shards.
+
+    Its items were whole samples, with the sum of their files' CRCs for a date. Those of a streamed shard lay in
+    a tar of their images alone.
+    """
+    total, copied, seekable = 0, 0, location.seekable
+    for number, shard in enumerate(location.shards):
+        for record in stream_records(shard):
+            item, *_ = _items_of(record, file_name(shard.name), number, "", FieldFinder((), Path()))
+            files = {field: file for field, file in record.files.items() if "." not in field}
+            start, size = min(file.start for file in record.files.values()), record.size
+            if not seekable:
+                payloads = [file for field, file in files.items() if field in PAYLOADS]
+                start, size = copied, sum(BLOCK + file.end - file.offset for file in payloads)
+                copied += size
+            if not item.problem:
+                item = item._replace(
+                    start=start, size=size, stamp=sum(zlib.crc32(f.data) for f in files.values())
+                )
+            total ^= dated_digest(item)
+    return f"{total:032x}"
 
 
 def _part(record: Record, request: Request, path: str, finder: FieldFinder) -> Part:

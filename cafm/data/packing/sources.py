@@ -8,10 +8,13 @@ from cafm.data.locate import is_shard, require_present
 from cafm.data.manifest import NAME, is_ours
 from cafm.data.packing.arrays import arrays_in, is_array_file, labels_beside, open_array
 from cafm.data.packing.csv_numbers import open_numbers
+from cafm.data.packing.downloads import download_file, download_folder, is_remote_file, list_remote_folder
 from cafm.data.packing.fields import FieldFinder
 from cafm.data.packing.folders import PICTURES, ImageFolder
 from cafm.data.packing.items import ItemSource
 from cafm.data.packing.options import Options
+from cafm.data.packing.parquet import open_parquet
+from cafm.data.packing.parquet_files import parquet_below, parquet_files
 from cafm.data.packing.shards import open_shards
 from cafm.data.packing.tables import lists_files
 from cafm.data.records import TABLE_SUFFIXES
@@ -22,10 +25,25 @@ log = logging.getLogger(__name__)
 
 
 def open_source(source: str, out: Path, scratch: Path, options: Options) -> ItemSource:
-    """Open a folder of images, a table, an array or shards. `scratch` takes any temporary copies."""
+    """Open a folder of images, a table, an array, Parquet files or shards. `scratch` takes temporary copies."""
+    require_present(source)
     finder = FieldFinder(options.fields, scratch)
-    opened = _open(source, out, scratch, options, finder)
-    table_options = options.columns or options.label_column or options.header or options.decimal
+    source, parquet = _local_or_parquet(source, scratch)
+    if parquet:
+        require(
+            not (options.table or options.labels or options.class_depth is not None),
+            "--table, --labels and --class-depth do not apply to Parquet files. See --label-column.",
+        )
+        opened = open_parquet(parquet, scratch, options, finder)
+    else:
+        require(
+            not (options.image_column or options.caption_column),
+            "--image-column and --caption-column are for Parquet files.",
+        )
+        opened = _open(source, out, scratch, options, finder)
+    table_options = (
+        options.columns or options.header or options.decimal or (options.label_column and not parquet)
+    )
     require(
         not table_options or (opened.arrays and opened.arrays.columns),
         "--columns, --label-column, --header and --decimal are for a CSV of numbers.",
@@ -42,8 +60,20 @@ def is_number_table(source: str, options: Options) -> bool:
     return bool(options.columns) or not (options.size or lists_files(path))
 
 
+def _local_or_parquet(source: str, scratch: Path) -> tuple[str, list[str]]:
+    """Return the source and its Parquet files, if it has any. Other remote data but shards is downloaded."""
+    if is_remote_file(source):
+        return str(download_file(source, scratch / "source")), []
+    if parquet := parquet_files(source):
+        return source, parquet
+    if not (names := list_remote_folder(source)):
+        return source, []
+    if parquet := parquet_below(source, names):
+        return source, parquet
+    return str(download_folder(source, names, scratch / "source")), []
+
+
 def _open(source: str, out: Path, scratch: Path, options: Options, finder: FieldFinder) -> ItemSource:
-    require_present(source)
     # Unlike Path's methods, these never raise for a URL or a long pattern.
     path = Path(os.path.expanduser(source))  # noqa: PTH111
     is_folder, is_file = os.path.isdir(path), os.path.isfile(path)  # noqa: PTH112, PTH113
@@ -64,7 +94,7 @@ def _open(source: str, out: Path, scratch: Path, options: Options, finder: Field
     require(
         array or not is_file or path.name == NAME or is_shard(path.name),
         f"{source} cannot be packed. Give a folder, a table ({', '.join(TABLE_SUFFIXES)}), "
-        f"an .npy, .npz or IDX file, or shards ({', '.join(SUFFIXES)}).",
+        f"an .npy, .npz, IDX or Parquet file, or shards ({', '.join(SUFFIXES)}).",
     )
     if options.table or options.class_depth is not None:
         raise UsageError("--table and --class-depth are for folders of images.")

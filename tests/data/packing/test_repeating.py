@@ -3,13 +3,15 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from cafm.data.packing.items import PackingOrder
-from tests.data.helpers import encoded, everything, pack, pack_two_shards, write_files
+from tests.data.helpers import encoded, everything, pack, pack_two_shards, write_files, write_shards
 
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 OPTIONS = ("--size=4", "--shard-size=2")
 
 
@@ -64,6 +66,20 @@ def test_a_pack_of_version_1_is_still_known_by_its_dates(source, whole, monkeypa
     assert pack(source, whole, *OPTIONS) == 2
     monkeypatch.setattr(PackingOrder, "dated_checksum", "dates")
     assert pack(source, whole, *OPTIONS) == 0
+
+
+@pytest.mark.parametrize(
+    ("suffix", "checksum"),  # as cafm 0.1.0 wrote them for these shards
+    [(".tar", "cd54ddbb8e7acf8dab74f6cc71b07d53"), (".tar.gz", "99aa04f54d1d2441fa66b50d73617ab1")],
+)
+def test_a_pack_of_version_1_knows_the_shards_that_it_was_made_of(tmp_path, suffix, checksum):
+    source, out = FIXTURES / "foreign-shards" / f"*{suffix}", tmp_path / "out"
+    assert pack(source, out, "--size=8") == 0
+    manifest = json.loads((out / "manifest.json").read_text())
+    manifest["version"], manifest["preprocessing"]["source_checksum"] = 1, checksum
+    (out / "manifest.json").write_text(json.dumps(manifest))
+    assert pack(source, out, "--size=8") == 0
+    assert pack(write_shards(tmp_path / "other", [4, 2], suffix), out, "--size=8") == 2
 
 
 @pytest.mark.parametrize(
