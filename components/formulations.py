@@ -5,11 +5,10 @@ from typing import Literal
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 import cafm
 from cafm.core.contracts.training import NetworkBuilder, Verdict
-from cafm.derivatives import INTERACTING, dot, forward_mode, reverse_mode
+from cafm.derivatives import INTERACTING, dot, forward_mode, has_batch_statistics, reverse_mode
 from cafm.utils.errors import UsageError, require
 
 
@@ -25,7 +24,7 @@ class JVP(nn.Module):
         super().__init__()
         self.network = build.discriminator()
         self.mode = mode
-        norms = [m for m in self.network.modules() if isinstance(m, _BatchNorm) and not _is_frozen(m)]
+        norms = list(filter(has_batch_statistics, self.network.modules()))
         require(mode == "forward" or not norms, f"{INTERACTING} It has a BatchNorm that is not frozen.")
         for norm in norms:  # forward mode cannot update statistics, and a norm in training never reads them
             torch.func.replace_all_batch_norm_modules_(norm)
@@ -47,11 +46,6 @@ def _as_scalars(output: Tensor, x: Tensor) -> Tensor:
     if output.shape != x.shape[:1]:
         raise UsageError(f"A discriminator must return the shape ({len(x)},), not {tuple(output.shape)}.")
     return output.to(x.dtype)
-
-
-def _is_frozen(norm: _BatchNorm) -> bool:
-    """Whether it applies stored statistics, which makes it a fixed function of each sample."""
-    return not norm.training and norm.running_mean is not None
 
 
 @cafm.register("formulation")

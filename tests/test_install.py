@@ -74,4 +74,7 @@ def test_the_quick_start_runs_outside_the_checkout(packaged, tmp_path):
     assert "fm_control" in subprocess.check_output(
         [sys.executable, site / "bin" / "cafm", *command], **options
     )
+    example = [sys.executable, site / "bin" / "cafm", "check", "--gin=examples/unet.gin"]
+    assert "Ready to train" in subprocess.check_output(example, **options)
+    assert (site / "cafm" / "examples" / "slurm.sbatch").is_file()
     assert (project / "runs" / "quickstart+mine" / "samples.png").exists()

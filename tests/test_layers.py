@@ -41,7 +41,7 @@ def test_only_the_manuals_names_lie_outside_the_layers():
     found = {
         path.name for path in (ROOT / "cafm").glob("[!_]*") if path.suffix == ".py" or any(path.glob("*.py"))
     }
-    assert found - set(LAYERS) == {"components", "contracts", "network.py"}
+    assert found - set(LAYERS) == {"components", "contracts", "examples", "losses.py", "network.py"}
 
 
 def test_the_machinery_names_no_model():

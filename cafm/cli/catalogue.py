@@ -1,10 +1,17 @@
-"""Describes the registry, for `cafm list` and the component reference."""
+"""Describes the registry and the shipped files, for `cafm list` and the component reference."""
 
 import inspect
+import re
 import textwrap
+from itertools import takewhile
 
+from cafm.config.syntax import EXAMPLES, SHIPPED, shipped_files
 from cafm.core.contracts import KINDS, SUPPLIED
 from cafm.core.registry import SETTINGS, Component, canonical_kind, components
+from cafm.utils.files import read_text
+
+PARTS = ("base.gin", "models", "objectives", "studies")
+SENTENCE_END = re.compile(r"(?<=[.?])\s+(?=[A-Z])")
 
 
 def as_text(subject: str | None = None) -> str:
@@ -22,6 +29,25 @@ def as_text(subject: str | None = None) -> str:
             )
         lines.append("")
     return "\n".join(lines).rstrip()
+
+
+def gin_files() -> str:
+    """Describe each shipped gin file in one line, by the first sentence of its opening comment."""
+    found = shipped_files()
+    is_part = {name: name.split("/")[1] in PARTS for name in found}
+    width, lines = max(map(len, found)), []
+    for heading, parts in (
+        ("To train with, as --gin=FILE", False),
+        ("To include in a file of your own", True),
+    ):
+        lines.append(f"{heading}:")
+        for name in sorted(found, key=lambda name: (not name.startswith("gin/"), name.count("/") > 1, name)):
+            if is_part[name] == parts:
+                comment = takewhile(lambda line: line.startswith("#"), read_text(found[name]).splitlines())
+                text = " ".join(line.lstrip("# ") for line in comment)
+                lines.append(f"  {name:{width}}  {SENTENCE_END.split(text)[0]}")
+        lines.append("")
+    return "\n".join([*lines, f"They lie in {SHIPPED} and {EXAMPLES}."])
 
 
 def as_markdown(subject: str | None = None) -> str:

@@ -16,6 +16,7 @@ from cafm.utils.errors import UsageError, require, suggest
 from cafm.utils.urls import shown
 
 SHIPPED = (Path(__file__).parents[1] / "configs").resolve()
+EXAMPLES = (Path(__file__).parents[1] / "examples").resolve()
 PATH_MACROS = ("DATA", "INIT", "REFERENCE")  # text on the command line, even for a folder named 2024
 # A quoted path like 'C:\new' or '.\train', in which one backslash and the next character make an escape.
 WINDOWS_PATH = re.compile(r"""['"](?:[A-Za-z]:|\.\.?)(?=\\)(?:[^\\]|\\.)*?\\[abfnrtv0-7]""")
@@ -93,17 +94,28 @@ class Import:
     folder: Path
 
 
+def shipped_files() -> dict[str, Path]:
+    """Return the gin files that come with cafm, by the names that find them from any folder."""
+    return {
+        f"{prefix}/{file.relative_to(folder).as_posix()}": file
+        for prefix, folder in (("gin", SHIPPED), ("examples", EXAMPLES))
+        for file in sorted(folder.rglob("*.gin"))
+    }
+
+
 def find_file(name: str | Path, naming: Path | None = None, origin: str = "--gin") -> Path:
     """Find a gin file: beside the file `naming` it, in the working directory, or among the shipped ones."""
     path, folder = Path(name).expanduser(), naming.parent if naming else Path()
     shipped = Path(*path.parts[1:]) if path.parts[:1] == ("gin",) else path
     candidates = [folder / path, path, SHIPPED / shipped]
+    if path.parts[:1] == ("examples",):
+        candidates.append(Path(EXAMPLES, *path.parts[1:]))
     if naming and path.resolve() == naming.resolve():  # a user's gin/x.gin may include the shipped gin/x.gin
         del candidates[1]
     for candidate in candidates:
         if candidate.is_file():
             return candidate
-    known = [f"gin/{file.relative_to(SHIPPED).as_posix()}" for file in SHIPPED.rglob("*.gin")]
+    known = list(shipped_files())
     known += [str(path.with_name(file.name)) for file in (folder / path).parent.glob("*.gin")]
     missing = shown(str(name) if "://" in str(name) else str(folder / path))
     raise UsageError(f"{origin}: there is no gin file {missing}.{suggest(str(name), known)}")

@@ -1,10 +1,12 @@
 """Computes the logit ℓ(w) = ⟨∇ₓD, w⟩ + ∂D/∂t of several velocities w (Eq. 17), in reverse or forward mode."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from cafm.core.contracts.training import Verdict
 from cafm.derivatives import staged, wrapped
@@ -13,7 +15,7 @@ from cafm.utils.errors import require
 
 INTERACTING = (
     "Reverse mode needs a discriminator that treats samples independently. "
-    "Set JVP.mode = 'forward' for this one."
+    "Set JVP.mode = 'forward' for this one, or in a loop of your own pass mode='forward'."
 )
 
 
@@ -39,15 +41,29 @@ def reverse_mode(
             _require_only_first(wrapped.gradient(network, x, t, condition, False, first_only=True)[1][0])
         potential, (grad_x, grad_t) = wrapped.gradient(network, x, t, condition, second_order)
     else:
-        with torch.enable_grad(), twice_differentiable() if second_order else nullcontext():
-            potential = network(x, t, condition)
-        if check:
-            _require_independent(potential, x)
-        ones = torch.ones_like(potential)  # samples are independent, so the sum's gradient is each one's
-        grad_x, grad_t = torch.autograd.grad(
-            potential, (x, t), ones, create_graph=second_order, materialize_grads=True
+        potential, (grad_x, grad_t) = gradient(
+            lambda x, t: network(x, t, condition), x, t, second_order, check
         )
     return Verdict(dot(grad_x, velocities) + grad_t, potential if second_order else potential.detach())
+
+
+def gradient(
+    function: Callable[[Tensor, Tensor], Tensor], x: Tensor, t: Tensor, second_order: bool, check: bool
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Return a function's value (B,), and its gradient by x and t, which must require one."""
+    with torch.enable_grad(), twice_differentiable() if second_order else nullcontext():
+        potential = function(x, t)
+    if check:
+        _require_independent(potential, x)
+    ones = torch.ones_like(potential)  # samples are independent, so the sum's gradient is each one's
+    return potential, torch.autograd.grad(
+        potential, (x, t), ones, create_graph=second_order, materialize_grads=True
+    )
+
+
+def has_batch_statistics(module: nn.Module) -> bool:
+    """Whether it is a BatchNorm that mixes samples. One that applies stored statistics does not."""
+    return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
 
 
 def _require_independent(potential: Tensor, x: Tensor) -> None:

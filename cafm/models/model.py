@@ -135,25 +135,49 @@ class Model:
         )
         return self.generator(x, times.to(x.device).expand(len(x)), self.condition(condition).expand(len(x)))
 
-    def sample(self, condition: Conditions = None, seed: int = 0, batch: int | None = None) -> Tensor:
+    def sample(
+        self,
+        condition: Conditions = None,
+        seed: int = 0,
+        batch: int | None = None,
+        noise: Tensor | None = None,
+    ) -> Tensor:
         """Draw one sample for each condition, and return them decoded as (N, *sample_shape) on `device`.
 
         Images are floats in about [−1, 1]. Sample i depends only on `seed`, on i and on its condition.
 
         condition: one condition, or N of them. `[None] * 8` gives eight unconditional samples.
         batch: how many samples go through the network at once.
+        noise: (N, *shape), standard normal, to start from. One condition then serves all N. `seed` still gives
+            the noise that a stochastic sampler adds on the way.
         """
-        conditions = condition if isinstance(condition, TensorDict) else _listed(condition)
+        conditions: Any = condition if isinstance(condition, TensorDict) else _listed(condition)
+        if noise is not None:
+            noise = torch.as_tensor(noise)
+            require(
+                noise.shape[1:] == tuple(self.shape) and noise.is_floating_point(),
+                f"noise must be floats of the shape (N, {', '.join(map(str, self.shape))}), not {tuple(noise.shape)}.",
+            )
+            require(
+                len(conditions) in (1, len(noise)),
+                f"Give one condition, or one for each of the {len(noise)} noises, not {len(conditions)}.",
+            )
+            if len(conditions) == 1:
+                is_list = isinstance(conditions, list)
+                conditions = conditions * len(noise) if is_list else conditions.expand(len(noise))
         require(len(conditions), "There is nothing to sample: give at least one condition.")
         indices, batch = range(len(conditions)), batch or self.batch
         spans = [slice(start, start + batch) for start in indices[::batch]]
-        return torch.cat([self.sample_batch(conditions[span], indices[span], seed) for span in spans])
+        parts = ((conditions[s], indices[s], seed, None if noise is None else noise[s]) for s in spans)
+        return torch.cat([self.sample_batch(*part) for part in parts])
 
     @torch.no_grad()
-    def sample_batch(self, conditions: Conditions, indices: Sequence[int], seed: int) -> Tensor:
+    def sample_batch(
+        self, conditions: Conditions, indices: Sequence[int], seed: int, noise: Tensor | None = None
+    ) -> Tensor:
         """Draw the samples of `seed` that have the given indices, in one batch, as (len(indices), *sample_shape).
 
-        `conditions` has one entry for each index. Use this to divide a large job among processes.
+        `conditions` and any `noise` have one entry for each index. Use this to divide a large job among processes.
         """
         if self.sampling.guidance == 1:
             condition, empty = self.condition(conditions), None
@@ -166,12 +190,14 @@ class Model:
             offload()
         velocities = GuidedField(self.generator, self.sampling, condition, empty)
         draw = Noise(seed, indices, self.shape, like=next(self.generator.parameters()))
+        first = draw()  # also with given noise, so that the later draws stay the same
+        start = self.sampling.noise_scale_for(self.shape) * (first if noise is None else noise.to(first))
         with (
             _evaluating(self.generator),
             arithmetic(self.device, self.sampling.gpu_precision),
             threads_for(forward_work(self.generator, self.shape, len(indices))),
         ):
-            x = self.sampling.sampler(velocities, self.sampling.noise_scale_for(self.shape) * draw(), draw)
+            x = self.sampling.sampler(velocities, start, draw)
         return self.decoder.decode(x)
 
     def condition(self, conditions: Conditions) -> TensorDict:

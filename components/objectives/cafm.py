@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 import cafm
 from cafm.components.objectives.adversarial import Adversarial
@@ -57,10 +59,17 @@ class CAFM(Adversarial):
 
         def rescore(others: Tensor) -> Tensor:
             first = slice(others.shape[1])
-            return discriminator(x_t[first], t[first], condition[first], others).logits
+            return discriminator(x_t[first], t[first], _part(condition, first), others).logits
 
         span = torch.ones_like(t)
         contest = Contest(
             candidates, logits, potential, fake, span, rescore, x_t, t, condition, damped, models
         )
         return self.losses(player, contest, t, step)
+
+
+def _part(condition: Any, samples: slice) -> Any:
+    """Select samples of a TensorDict or, in a user's own loop, of any nest of tensors."""
+    if isinstance(condition, TensorDict):
+        return condition[samples]
+    return tree_map_only(Tensor, lambda tensor: tensor[samples], condition)

@@ -1,4 +1,4 @@
-"""Score several models at several guidance scales, for a table and a plot.
+"""Score several models at their own or at several guidance scales, for a table and a plot.
 
 Finished scores are kept, so repeating a command resumes it, and more scales or models may be added.
 A study's folder means all its runs, and runs that differ only in their seed share a row.
@@ -40,7 +40,9 @@ def run(options: argparse.Namespace) -> None:
         # The models wait on the CPU, so that only one at a time takes up the GPU's memory.
         models = {name: load_model(path, options, "cpu") for name, path in paths.items()}
         variants = {
-            (name, w): guided(model, w) for name, model in models.items() for w in sorted(options.guidance)
+            (name, w): guided(model, w)
+            for name, model in models.items()
+            for w in sorted(options.guidance or [model.sampling.guidance])
         }
         results = sweep(variants, evaluation, folder, world, chosen_device(options, world.device))
         if world.first:
@@ -53,6 +55,11 @@ def _named(text: str) -> tuple[str, str]:
         return named[1], named[2]
     path = user_path(text).resolve()
     name = path.name if path.is_dir() else path.stem
-    if name == "model" and not path.is_dir():  # a run's model file
+    if not path.is_dir() and name == "model":  # a run's model file
         name = path.parent.name
+    elif (
+        not path.is_dir() and (path.parent / "config.gin").exists()
+    ):  # another of its models, such as the best
+        run, mark, seed = path.parent.name.partition("-seed=")
+        name = f"{run}-{name}{mark}{seed}"
     return "_".join(re.findall(f"{NAME}(?:={NAME})*", name)) or "model", text
