@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from cafm.core.contracts.options import NetworkOptions
 from cafm.utils.errors import require
 
 
 def lists_blocks(module: nn.Module) -> bool:
     """Whether a module has our method `repeated()`, and not a layer or another method of that name."""
-    repeated = getattr(module, "repeated", None)
+    repeated = NetworkOptions(module).repeated
     return inspect.ismethod(repeated) and not inspect.signature(repeated).parameters
 
 

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from cafm.core.contracts.options import NetworkOptions
+from cafm.utils.base_weights import base_set_aside
 from cafm.utils.errors import UsageError, abridged
 from cafm.utils.precision import CPU
 from cafm.utils.randomness import seeded
 
+ADAPTER = "cafm_adapter"  # what peft calls a run's LoRA
+
 
 def plain_name(name: str) -> str:
-    """Return a tensor's name without the part that compiling, checkpointing or sharding adds."""
-    return name.replace(".wrapped_stage", "")
+    """Return a tensor's name without the parts that compiling, checkpointing, sharding and peft add."""
+    return name.replace(".wrapped_stage", "").replace(f".{ADAPTER}", "")
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -42,15 +45,23 @@ def _initializes(cls: Any) -> bool:
 
 def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     """Convert a module to float32 or float64. Unlike `module.to(dtype)`, this leaves complex buffers complex."""
-    return module.double() if dtype == torch.float64 else module.float()
+    with base_set_aside(module):
+        return module.double() if dtype == torch.float64 else module.float()
 
 
 def allocate(network: nn.Module, device: torch.device) -> None:
     """Move a network to `device`. One on the meta device gets memory there that is not yet filled."""
-    if any(parameter.is_meta for parameter in network.parameters()):
-        network.to_empty(device=device)
-    else:
-        network.to(device)
+    with base_set_aside(network):
+        if any(parameter.is_meta for parameter in network.parameters()):
+            network.to_empty(device=device)
+        else:
+            network.to(device)
+
+
+def readout_of(network: nn.Module) -> tuple[str, ...]:
+    """Return the prefixes of the output layer. A plain module may instead have a layer that is called `readout`."""
+    prefixes = NetworkOptions(network).readout
+    return tuple(prefixes) if isinstance(prefixes, list | tuple) else ()
 
 
 def fresh_value(network: Any, name: str, like: Tensor, *position: int | str) -> Tensor | None:

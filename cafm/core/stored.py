@@ -14,6 +14,9 @@ from cafm.core.state_dicts import require_match, tensors_of
 from cafm.utils.errors import UsageError, require
 
 FORMAT = 1
+LORA_FORMAT = (
+    2  # adds the entry "lora". Only files that need it have it, so that older releases read the others.
+)
 PARTS = ("network", "interpolant", "codec", "conditioner", "sampling")
 
 Card = dict[str, Any]  # "format", the "shape" of one sample, and each of PARTS as `Spec.to_json` gives it
@@ -31,6 +34,12 @@ class StoredModel:
     assumed: Collection[str] = ()  # the parts that the file does not state, so a run may choose others
     extras: dict[str, Tensor] = field(default_factory=dict)  # unused tensors that a run keeps for exports
     family: Any = None  # the one that read it; None for cafm's own files
+    base: "StoredModel | None" = None  # that of a LoRA model which a study has yet to train
+
+    @property
+    def lora(self) -> dict[str, Any] | None:
+        """The adapters' "rank", with the place ("base") and the "checksum" of their base. None for whole weights."""
+        return self.card.get("lora") if self.card else None
 
     @property
     def network(self) -> str | None:

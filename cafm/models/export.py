@@ -9,8 +9,10 @@ import torch
 from cafm.core.contracts.family import FileExport, PipelineExport
 from cafm.core.contracts.options import FamilyOptions
 from cafm.core.stored import StoredModel
-from cafm.models.families import export_family
+from cafm.models.export_lora import export_lora
+from cafm.models.families import LORA, export_family
 from cafm.models.files import write_tensors
+from cafm.models.lora import merged
 from cafm.models.pipelines import INDEX, SAFE, WEIGHTS
 from cafm.models.torch_files import is_export, mark_as_export
 from cafm.utils.errors import require
@@ -26,7 +28,10 @@ def export(
     `options` go to the family's constructor.
     """
     model.require_generator()
-    family = export_family(model, format, options)
+    if format == LORA:
+        require(not options, f"--format {LORA} takes no further options.")
+        return export_lora(model, out, overwrite)
+    family, model = export_family(model, format, options), merged(model)
     result = family.export(model)
     if isinstance(result, FileExport):
         path = _write_file(model, result, out, overwrite)

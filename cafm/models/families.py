@@ -11,6 +11,8 @@ from cafm.utils.errors import UsageError, require, suggest
 
 OWN_FAMILY = "For a family of your own, add --import MODULE."
 
+LORA = "lora"  # the export format of adapters, which belongs to no one family
+
 
 def families() -> list[Component]:
     """List every family in the order of asking: a user's before cafm's, and a subclass before its base."""
@@ -60,7 +62,7 @@ def pipeline_family(kind: str, location: object) -> Any:
 def export_family(model: StoredModel, format: str, options: dict[str, Any]) -> Any:
     """Build the family that writes `model` in `format`. `options` go to its constructor."""
     exporters = [(name, family) for family in families() if (name := FamilyOptions(family.cls).format)]
-    names = sorted({name for name, _ in exporters})
+    names = sorted({LORA, *(name for name, _ in exporters)})
     require(
         format in names,
         f"There is no format {format}.{suggest(format, names)} Formats: {', '.join(names)}. {OWN_FAMILY}",

@@ -15,7 +15,7 @@ from cafm.config.syntax import as_lists
 from cafm.core.contracts.family import Checkpoint
 from cafm.core.contracts.options import FamilyOptions
 from cafm.core.registry import components, make, options_of
-from cafm.core.stored import FORMAT, PARTS, Card, StoredModel, make_card
+from cafm.core.stored import LORA_FORMAT, PARTS, Card, StoredModel, make_card
 from cafm.models import pipelines
 from cafm.models.families import interpret
 from cafm.models.integrity import checksum, zeroed_tensor
@@ -42,9 +42,11 @@ class DamagedFile(UsageError):
 def card_of(model: Model) -> Card:
     """Describe a model's parts, so that it can be built again."""
     parts = {"network": model.generator.network, "interpolant": model.generator.interpolant}
-    return make_card(
+    card = make_card(
         model.shape, **parts, codec=model.codec, conditioner=model.conditioner, sampling=model.sampling
     )
+    lora = vars(model.generator.network).get("_lora")
+    return card | {"format": LORA_FORMAT, "lora": lora} if lora else card
 
 
 def write_model(path: Path, tensors: Mapping[str, Tensor], card: Card) -> None:
@@ -109,7 +111,7 @@ def digest_of(stored: StoredModel) -> str:
         settings["training"] = {"interpolant": path, "noise_scale": settings.pop("noise_scale", None)}
     # Reading every number as a float makes 1 and 1.0 the same setting.
     text = json.dumps(json.loads(json.dumps(settings), parse_int=float), sort_keys=True)
-    return hashlib.sha256(f"{_checksum_of(stored)} {text}".encode()).hexdigest()
+    return hashlib.sha256(f"{checksum_of(stored)} {text}".encode()).hexdigest()
 
 
 def runs_in(folder: Path) -> list[Path]:
@@ -122,6 +124,8 @@ def relocated(stored: StoredModel, pipeline: str | Path | None) -> StoredModel:
     if pipeline is None:
         return stored
     card, (_, theirs) = dict(stored.card or {}), pipelines.describe(pipeline)
+    if stored.lora and stored.lora["base"] in card["codec"]["arguments"].values():  # the base moved with them
+        card["lora"] = stored.lora | {"base": str(pipeline)}
     for part in ("codec", "conditioner"):
         require(
             stored.stated(part) and card[part]["component"] == theirs[part]["component"],
@@ -146,9 +150,10 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], str | None]:
 def _checked_model(path: Path, tensors: dict[str, Tensor], header: str) -> StoredModel:
     try:
         card = json.loads(header)
-        require(card["format"] <= FORMAT, f"{path} was written by a newer cafm. Upgrade to read it.")
+        require(card["format"] <= LORA_FORMAT, f"{path} was written by a newer cafm. Upgrade to read it.")
         sound = all(isinstance(side, int) for side in card["shape"])
         sound &= all(_is_spec(card[part]) for part in PARTS)
+        sound &= "lora" not in card or _is_lora(card["lora"])
     except (ValueError, KeyError, TypeError, RecursionError):
         sound = False
     if not sound:
@@ -172,6 +177,13 @@ def _is_spec(spec: Any) -> bool:
     return False
 
 
+def _is_lora(entry: Any) -> bool:
+    match entry:
+        case {"rank": int(rank), "base": str(), "checksum": str(digits)}:
+            return rank > 0 and len(bytes.fromhex(digits)) == 32
+    return False
+
+
 def _unless_zeroed(stored: StoredModel, holes: bool = False) -> StoredModel:
     """Pass on a model without a checksum, unless some of its weights have been overwritten with zeros."""
     if name := zeroed_tensor(stored.tensors, stored.stated("network"), holes):
@@ -179,7 +191,8 @@ def _unless_zeroed(stored: StoredModel, holes: bool = False) -> StoredModel:
     return stored
 
 
-def _checksum_of(stored: StoredModel) -> str:
+def checksum_of(stored: StoredModel) -> str:
+    """Identify a model's tensors by their content. That of large files is cached."""
     if stored.checksum:
         return stored.checksum
     if sum(file.stat().st_size for file in stored.files) < LARGE:

@@ -12,6 +12,7 @@ from cafm.core.registry import find_stored, written
 from cafm.core.state_dicts import allocate, construct, require_match, tensors_of
 from cafm.models.families import OWN_FAMILY, verify
 from cafm.models.files import read_weights, relocated
+from cafm.models.lora import restore_adapters, with_base_at
 from cafm.models.model import Model
 from cafm.parallel.sharded import assign
 from cafm.utils.errors import UsageError, require
@@ -22,6 +23,7 @@ def load(
     device: torch.device | str = "cpu",
     pipeline: str | Path | None = None,
     interpolant: Interpolant | None = None,
+    base: str | Path | None = None,
     **network_arguments: Any,
 ) -> Model:
     """Load a model for sampling, in evaluation mode and without gradients.
@@ -30,12 +32,13 @@ def load(
     device: where the weights go.
     pipeline: where a run's VAE and text encoder now are, if their folder has moved.
     interpolant: the path of a bare state dict, such as `cafm.make("GVP")`, if it is not its family's usual one.
+    base: where the weights under a LoRA run's adapters now are, if they have moved.
     network_arguments: what a checkpoint's shapes cannot tell about a size of one's own, such as `heads=2`.
 
     A file never runs code, so import the module of a component of your own first.
     Raises `UsageError` if the file is damaged, or holds a model that cafm would compute wrongly.
     """
-    stored = relocated(read_weights(path), pipeline)
+    stored = with_base_at(relocated(read_weights(path), pipeline), base)
     if stored.card is None:
         raise UsageError(
             f"{stored.path} is neither a cafm model nor a checkpoint of a family in `cafm list family`. {OWN_FAMILY}"
@@ -48,6 +51,8 @@ def load(
         asked = re.search(r"\.(\w+) must be given", error.message)
         hint = f" Add --network {asked[1]}=N, or in Python {asked[1]}=N to cafm.load." if asked else ""
         raise UsageError(f"{stored.path}: {error.message}{hint}") from None
+    if stored.lora:
+        restore_adapters(network, stored, torch.device(device))
     require_match(stored.path, stored.tensors, tensors_of(network), f"a {component.name}")
 
     usual = stored.build("interpolant")

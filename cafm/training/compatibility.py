@@ -3,6 +3,7 @@
 import inspect
 from typing import TYPE_CHECKING, Any
 
+from cafm.core.blocks import likely_blocks
 from cafm.core.contracts.options import (
     NetworkOptions,
     ObjectiveOptions,
@@ -11,7 +12,6 @@ from cafm.core.contracts.options import (
     TimeSamplerOptions,
 )
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.core.network import StagedNetwork
 from cafm.training.settings import Optimizer, Run
 from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
@@ -24,8 +24,10 @@ def check_combination(experiment: "Experiment") -> None:
     """Require the objective, the schedule, the times, the networks and the data to fit each other."""
     run, networks = experiment.run, [network for _, network in experiment.networks]
     _check_players(experiment)
-    if experiment.execution.recompute and not any(isinstance(n, StagedNetwork) for n in networks):
-        raise UsageError("Execution.recompute works on a network's stages, and this network lists none.")
+    if experiment.execution.recompute and not any(map(likely_blocks, networks)):
+        raise UsageError(
+            "Execution.recompute works on a network's blocks, and none were found. List them in a method `repeated()`."
+        )
     if experiment.data.info.buckets and not all(NetworkOptions(n).any_size for n in networks):
         raise UsageError(
             "DATA has images of several aspect ratios, but the network takes one size. Pack without --buckets."

@@ -12,6 +12,7 @@ from cafm.core.contracts.training import GENERATOR
 from cafm.parallel.world import World
 from cafm.training.experiment import Experiment
 from cafm.training.updates import is_exact
+from cafm.utils.base_weights import weight_count
 from cafm.utils.errors import counted
 from cafm.utils.threads import forward_work
 
@@ -33,7 +34,7 @@ def can_compile(device_type: str) -> bool:
 
 def worth_compiling(experiment: Experiment, world: World) -> bool:
     """Whether the run is long and large enough to win back the minute or two that compiling takes."""
-    parameters = parameter_count(experiment.models[GENERATOR])
+    parameters = weight_count(experiment.models[GENERATOR])
     work = parameters * experiment.run.steps * experiment.data.batch / world.size
     return (
         parameters >= SMALLEST_COMPILED
@@ -64,7 +65,10 @@ def outline(experiment: Experiment, ranks: int) -> str:
             updates = counted(experiment.updates[player], "update")
             if not is_exact(run.schedule, run.steps):
                 updates = f"about {updates}"
-        lines.append(f"{player}: {' + '.join(names)}, {parameter_count(model):,} parameters, {updates}")
+        size, base = f"{parameter_count(model):,} parameters", weight_count(model) - parameter_count(model)
+        if base:
+            size += f" on a frozen base of {base:,}"
+        lines.append(f"{player}: {' + '.join(names)}, {size}, {updates}")
     for name, frozen in experiment.frozen.items():
         lines.append(
             f"{name}: {type(frozen.network).__name__}, {parameter_count(frozen.model):,} parameters, frozen"

@@ -22,6 +22,7 @@ from cafm.training import inheritance
 from cafm.training.builder import Builder, FrozenModel
 from cafm.training.compatibility import check_combination, check_optimizers
 from cafm.training.data import Data
+from cafm.training.lora import Lora, adapt
 from cafm.training.settings import Execution, Optimizer, Run
 from cafm.training.stateful import is_adaptive
 from cafm.training.updates import count_updates
@@ -43,6 +44,7 @@ class Experiment:
     start: StoredModel | None  # INIT's weights
     usage: Usage
     frozen: dict[str, FrozenModel] = field(default_factory=dict)
+    lora: Lora | None = None
 
     @cached_property
     def updates(self) -> Counter[str] | None:
@@ -68,7 +70,8 @@ class Experiment:
     def untrained_model(self, name: str) -> StoredModel:
         """Describe the model file that this run will write, so that a study can check the runs that follow it."""
         model = self.as_model(self.models[GENERATOR])
-        return StoredModel(Path(name), tensors_of(model.generator.network), card_of(model))
+        base = self.lora.base if self.lora else None
+        return StoredModel(Path(name), tensors_of(model.generator.network), card_of(model), base=base)
 
     def micro_batch(self, ranks: int) -> int:
         """Return the largest micro-batch that is allowed and that divides a rank's share of the batch."""
@@ -123,12 +126,14 @@ def assemble(
                 is_own or model not in frozen, f"Return the frozen model {name} under the name that built it."
             )
         models = {name: model for name, model in built.items() if model not in frozen}
+        with seeded(CPU, run.seed):
+            lora = adapt(config, resumed, run, start, builder.networks) if run.lora else None
         optimizers = {player: gin.get_configurable(f"{player}/Optimizer")() for player in models}
         usage = Usage(config)
     if strict and (complaints := usage.complaints()):
         raise UsageError("\n".join(complaints.values()))
     experiment = Experiment(
-        data, run, execution, models, builder.networks, optimizers, start, usage, builder.frozen
+        data, run, execution, models, builder.networks, optimizers, start, usage, builder.frozen, lora
     )
     with seeded(CPU, run.seed):
         check_combination(experiment)

@@ -38,6 +38,8 @@ def restore(trainer: Trainer, checkpoint: Path, group: Any = None, branching: bo
     if is_version_1:
         _use_version_1_names(state, shapes, trainer)
     trainer.extras = read_tensors(checkpoint, EXTRAS, state, group)
+    if trainer.lora:
+        trainer.lora.require_own_base(checkpoint)
     if is_version_1:
         for name, player in trainer.players.items():
             player.counts.copy_(state[f"{name}/updates"][:1])

@@ -30,6 +30,8 @@ class Run:
     init: G's starting weights, as a run's folder or a checkpoint.
     discriminator_init: D's starting weights. Without them D starts from `init`.
     branch: a run or a checkpoint whose whole state this run continues, under its own settings.
+    lora: the rank of the adapters that are trained on INIT's frozen weights. None trains all weights.
+    lora_base: where the weights under the adapters of INIT, or of a run that continues, are now.
     ema: the decay, per update of G, of the moving average of its weights, which becomes the model.
     """
 
@@ -48,12 +50,15 @@ class Run:
     precision: Precision = "float32"
     evaluation: Evaluation | None = None
     branch: str | None = None
+    lora: int | None = None
+    lora_base: str | None = None
 
-    added: ClassVar = {"branch": None}
-    adjustable = ("steps",)  # within the limits that `length.py` sets
+    added: ClassVar = {"branch": None, "lora": None}
+    adjustable = ("steps", "lora_base")  # the steps within the limits that `length.py` sets
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, "Run.steps (STEPS) must be at least 1.")
+        require(self.lora is None or self.lora >= 1, "Run.lora (LORA) must be at least 1, or None.")
         require(0 <= self.ema < 1, "Run.ema must be at least 0 and below 1.")
 
     def draw_times(self, count: int, device: torch.device) -> tuple[Tensor, Tensor | None]:

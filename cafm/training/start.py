@@ -12,15 +12,18 @@ from torch import Tensor, nn
 from cafm.core.contracts.options import NetworkOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.registry import spec_of
-from cafm.core.state_dicts import fresh_value, require_match, tensors_of
+from cafm.core.state_dicts import fresh_value, readout_of, require_match, tensors_of
 from cafm.core.stored import StoredModel
 from cafm.evaluation.cache import digest
+from cafm.models.adapters import BASE_MARK, DOWN, UP
 from cafm.models.files import MODEL_FILE, digest_of, read_weights
+from cafm.models.lora import merged
 from cafm.parallel.sharded import assign
 from cafm.training.builder import read_again
 from cafm.training.checkpoint_files import MANIFEST, file_checksums, find_damage, read_tensors
 from cafm.training.experiment import Experiment
 from cafm.training.folder import saved_checkpoints
+from cafm.training.lora import whole_start
 from cafm.utils.errors import abridged, require
 
 logger = logging.getLogger(__name__)
@@ -53,7 +56,7 @@ def frozen_values(name: str, experiment: Experiment) -> dict[str, Tensor]:
     frozen = experiment.frozen[name]
     if frozen.weights is None:
         return {}
-    values = _with_classes_adapted(frozen.weights, frozen.network, experiment)
+    values = _with_classes_adapted(merged(frozen.weights), frozen.network, experiment)
     require_match(frozen.weights.path, values, tensors_of(frozen.network), f"the {name}")
     return values
 
@@ -68,7 +71,8 @@ def _fill(network: nn.Module, values: dict[str, Tensor], *position: int | str) -
 
 def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, Tensor]]]:
     """Return each network with the tensors that it takes from files. Check them, and log where they are from."""
-    run, start = experiment.run, experiment.start
+    run, start, lora = experiment.run, experiment.start, experiment.lora
+    start = lora.starting_point(start, run.seed) if lora and start else whole_start(start, run)
     given: dict[str, Tensor] = {}
     found = []
     for player, network in experiment.networks:
@@ -79,11 +83,22 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
         elif run.discriminator_init and player != GENERATOR:
             stored = _read_discriminator(run.discriminator_init, network, experiment.models[player])
             values, origin = _with_classes_adapted(stored, network, experiment), str(stored.path)
+            require(
+                (BASE_MARK in values) == (BASE_MARK in tensors),
+                f"Of this run's discriminator and that in {origin}, only one has adapters. Give both the same LORA.",
+            )
             require_match(stored.path, values, tensors, "the discriminator")
+            if lora and BASE_MARK in values:
+                lora.require_own_base(origin, [values[BASE_MARK]])
         else:
             values, origin = _for_discriminator(given, network), "the generator"
         if given and not values:
             logger.info(f"The {player} shares no tensor with the generator, so all its weights are fresh.")
+        elif lora and network in lora.networks:
+            whole = abridged(name for name in tensors if not name.endswith((DOWN, UP, BASE_MARK)))
+            logger.info(
+                f"The {player} trains adapters on {lora.entry['base']}. Trained in full: {whole or 'none'}."
+            )
         elif values:
             fresh = abridged(name for name in tensors if name not in values) or "none"
             logger.info(
@@ -142,6 +157,8 @@ def _below(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def generator_values(start: StoredModel, network: nn.Module, experiment: Experiment) -> dict[str, Tensor]:
     """Return the tensors that G's network takes from `start`, and check them."""
     values, expected = _with_classes_adapted(start, network, experiment), tensors_of(network)
+    if experiment.lora:
+        expected |= {name: values[name] for name in experiment.lora.frozen}
     had_target = start.arguments.get("target_time")
     if spec_of(network).arguments.get("target_time") and not had_target:  # a continuous model, made discrete
         added = tuple(NetworkOptions(network).target_tensors)
@@ -152,7 +169,7 @@ def generator_values(start: StoredModel, network: nn.Module, experiment: Experim
 
 def _for_discriminator(generator: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
     """Select G's tensors that have the same name and shape in D, except for its output layer."""
-    values, readout = {}, _readout(network)
+    values, readout = {}, readout_of(network)
     for name, tensor in tensors_of(network).items():
         if name not in generator or name.startswith(readout):
             continue
@@ -162,12 +179,6 @@ def _for_discriminator(generator: dict[str, Tensor], network: nn.Module) -> dict
         if value.shape == tensor.shape:
             values[name] = value
     return values
-
-
-def _readout(network: nn.Module) -> tuple[str, ...]:
-    """Return the prefixes of the output layer. A plain module may instead have a layer that is called `readout`."""
-    prefixes = NetworkOptions(network).readout
-    return tuple(prefixes) if isinstance(prefixes, list | tuple) else ()
 
 
 def _with_classes_adapted(stored: StoredModel, network: Any, experiment: Experiment) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from cafm.parallel.sharded import local
 from cafm.parallel.world import World
 from cafm.training.costs import worth_compiling
 from cafm.training.experiment import Experiment
+from cafm.training.lora import starting_extras
 from cafm.training.meter import Meter
 from cafm.training.player import Player, flattened
 from cafm.training.start import fill_frozen, fill_networks, fill_unsaved
@@ -51,6 +52,9 @@ class Trainer:
             self.layout.arrange(cast(model, self.dtype), trained=model is not ema)
         for network in (*(network for _, network in experiment.networks), *self.frozen.values(), ema.network):
             allocate(network, world.device)
+        self.lora = experiment.lora
+        if self.lora:
+            self.lora.attach(world.device, ema=[ema.network])
         for module in (*models.values(), self.run.objective):
             if isinstance(module, nn.Module):
                 cast(module, self.dtype).to(world.device)
@@ -70,7 +74,7 @@ class Trainer:
             for name, tensor in tensors_of(ema).items():
                 local(tensor).copy_(local(weights[name]))
         self.model = experiment.as_model(ema)
-        extras = experiment.start.extras if experiment.start and not resuming else {}
+        extras = {} if resuming else starting_extras(experiment.start, self.run)
         self.extras = {name: tensor.clone() for name, tensor in extras.items()}  # INIT's file may be replaced
         self.components = StatefulComponents(experiment)
         self._active: str | None = None

@@ -13,6 +13,7 @@ from cafm.utils.urls import shown_in_sentence
 EXTRAS = {
     "latents": ["diffusers>=0.37"],
     "text": ["diffusers>=0.37", "transformers>=4.56", "jinja2>=3.1"],
+    "lora": ["peft>=0.17", "diffusers>=0.37"],
     # The torchvision that comes with torch-fidelity could otherwise replace torch with one that is too new.
     "evaluation": ["torch-fidelity>=0.4", "transformers>=4.56", "torch>=2.11,<2.15"],
     "s3": ["s3fs>=2025.3"],

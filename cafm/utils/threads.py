@@ -13,6 +13,8 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 
+from cafm.utils.base_weights import weight_count
+
 WORK_PER_THREAD = 1e9  # multiply-adds in one forward pass
 PIXELS_PER_POSITION = 16
 
@@ -22,7 +24,7 @@ _available: ContextVar[int | None] = ContextVar("available", default=None)
 def forward_work(network: nn.Module, shape: tuple[int, ...], batch: int) -> float:
     """Estimate the multiply-adds of a forward pass, as if each weight acted once on every 4 × 4 pixels."""
     positions = max(1, math.prod(shape[1:]) / PIXELS_PER_POSITION)
-    return sum(parameter.numel() for parameter in network.parameters()) * positions * batch
+    return weight_count(network) * positions * batch
 
 
 def available_cores() -> int:

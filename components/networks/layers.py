@@ -87,7 +87,10 @@ class Attention(nn.Module):
 
     def forward(self, h: Tensor, rotation: tuple[Tensor, ...], first_token_only: bool) -> Tensor:
         """Attend within h (B, tokens, W). With `first_token_only`, only the first token has a query."""
-        if first_token_only:
+        if first_token_only and not isinstance(self.qkv, nn.Linear):  # its weight would leave out its adapter
+            q, k, v = self.qkv(h).chunk(3, dim=-1)
+            q = q[:, :1]
+        elif first_token_only:
             sizes = [h.shape[-1], 2 * h.shape[-1]]
             weights, biases = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
             q = functional.linear(h[:, :1], weights[0], biases[0])

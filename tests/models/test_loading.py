@@ -205,6 +205,6 @@ def test_afm_starts_as_the_flow_model_that_it_is_given(sit_run):
 
 
 def test_a_file_from_a_newer_version_is_refused(tmp_path):
-    save_file({"x": torch.zeros(1)}, tmp_path / "model.safetensors", {"cafm": json.dumps({"format": 2})})
+    save_file({"x": torch.zeros(1)}, tmp_path / "model.safetensors", {"cafm": json.dumps({"format": 3})})
     with pytest.raises(UsageError, match="newer cafm"):
         cafm.load(tmp_path)

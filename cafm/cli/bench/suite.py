@@ -51,6 +51,7 @@ def plan(device: torch.device) -> list[Item]:
         ("sample", {"models": [sit, jit], "batch": batches[sit], "steps": 3, "guidance": 1.0, "rounds": 3}),
         *comparisons(jit),
         ("loop", {"model": jit, "batch": batches[jit], "steps": 10}),
+        *((name, {"model": sit, "batch": batches[sit], "rounds": 3}) for name in ("lora", "blocks")),
     ]
     if large:
         shipped_micro_batches = {sit: 16, jit: 8}

@@ -47,6 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     step.add_argument("--rounds", type=positive, default=3, help="timed steps of each kind")
     step.add_argument("--alone", action="store_true", help="skip the baseline, for batches too large for it")
 
+    blocks = add_on_model("blocks", "a cycle with blocks wrapped from outside, against stages", "SiT-B/2")
+    lora = add_on_model(
+        "lora", "a cycle that trains adapters, against one that trains all weights", "SiT-B/2"
+    )
+    lora.add_argument("--rank", type=positive, default=16)
+    for comparison in (blocks, lora):
+        comparison.add_argument("--rounds", type=positive, default=5, help="timed steps of each kind")
+
     add_on_model("accuracy", "the gradients of each fast path, against float64", "SiT-B/2")
 
     loop = add_on_model("loop", "the whole loop with data and logs, against the bare step", "JiT-B/16")

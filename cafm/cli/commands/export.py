@@ -10,7 +10,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `cafm export`."""
     add = parser.add_argument
     add("model", metavar="RUN", type=Path, help="a run's folder, a model file or a checkpoint")
-    add("--format", required=True, help="a model family's format; see `cafm list family`")
+    add(
+        "--format",
+        required=True,
+        help="a family's format (see `cafm list family`), or lora for adapters alone",
+    )
     add("--out", type=user_path, metavar="PATH", help="a file or a folder (default: in RUN/export)")
     add("--overwrite", action="store_true", help="replace an earlier export")
     add(
@@ -18,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="the new place of a run's VAE and text encoder",
     )
+    add("--base", metavar="MODEL", help="the new place of the weights under a LoRA run's adapters")
     add("--unused-channels", action="store_true", help="double the output channels, as some releases do")
     add_import_argument(parser)
 
@@ -26,8 +31,9 @@ def run(options: argparse.Namespace) -> None:
     """Export the model, and say how to load the result."""
     from cafm.models.export import export
     from cafm.models.files import read_weights, relocated
+    from cafm.models.lora import with_base_at
 
-    model = relocated(read_weights(options.model), options.pipeline)
+    model = with_base_at(relocated(read_weights(options.model), options.pipeline), options.base)
     chosen = {"unused_channels": True} if options.unused_channels else {}
     path, usage = export(model, options.format, options.out, options.overwrite, **chosen)
     print(f"Wrote {path}\n{usage}")

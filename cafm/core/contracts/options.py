@@ -86,6 +86,7 @@ class NetworkOptions(ComponentOptions):
     label_table: the tensor with a row for each class, and a last for "no class".
     set_by_size: the parameters that its parameter `size` fills in.
     initialize(name, tensor): fills one entry of the state dict. The network is then built on the meta device.
+    repeated(): lists its blocks, the modules that are checkpointed, compiled, sharded and given adapters.
     example_condition(count): a condition for `cafm.check`, if it takes no class labels.
     takes_guidance: whether it is guidance-distilled. It then samples in one pass, with condition["guidance"] (B,).
     rescale_guided(guided, conditional): corrects a guided velocity, given the conditional one.
@@ -101,6 +102,7 @@ class NetworkOptions(ComponentOptions):
     label_table: str | None = None
     set_by_size: Sequence[str] = ()
     initialize: Method = None
+    repeated: Method = None
     example_condition: Method = None
     takes_guidance: bool = False
     rescale_guided: Method = None
