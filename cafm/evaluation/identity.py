@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
+from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -109,22 +110,48 @@ def code_of(*components: Any) -> str:
 
 
 def source_files(cls: type) -> set[Path]:
-    """Find the user's file that defines a class, and the files beside it that it imports."""
+    """Find the user's file that defines a class, and the files of the same project that it imports."""
     name, root = cls.__module__, _source(inspect.getmodule(cls))
     if name.partition(".")[0] in ("cafm", "__main__", *sys.stdlib_module_names):
         return set()
     if root is None or {"site-packages", "dist-packages"} & set(root.parts):
         return set()
+    depth = name.count(".") + (root.name == "__init__.py")
+    top = root.parents[min(depth, len(root.parents) - 1)]  # the folder that it was imported from
     sources, pending = {root}, [sys.modules[name]]
     while pending:
-        for value in list(vars(pending.pop()).values()):
-            is_definition = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
-            module = inspect.getmodule(value) if is_definition else None
+        for module in _imported_by(pending.pop()):
             source = _source(module)
-            if module and source and source.parent == root.parent and source not in sources:
+            if (
+                source
+                and source not in sources
+                and (source.parent == root.parent or _is_below(top, source, module.__name__))
+            ):
                 sources.add(source)
                 pending.append(module)
     return sources
+
+
+def _imported_by(module: ModuleType) -> list[ModuleType]:
+    """List the modules that a module imports as it loads. Those imported inside functions may not be loaded yet."""
+    names: list[str] = []
+    pending: list[ast.AST] = [ast.parse(Path(str(module.__file__)).read_bytes())]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and (module.__package__ or not node.level):
+            base = resolve_name("." * node.level + (node.module or ""), module.__package__)
+            names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            pending += ast.iter_child_nodes(node)
+    return [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] != "cafm"]
+
+
+def _is_below(top: Path, source: Path, name: str) -> bool:
+    """Whether the module `name` was imported from the folder `top`, and not from an environment inside it."""
+    path = top.joinpath(*name.split("."))
+    return source in (path.with_suffix(".py"), path / "__init__.py")
 
 
 def normalized_source(source: Path) -> str:

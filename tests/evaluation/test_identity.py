@@ -1,5 +1,6 @@
 """Scores are known by the content of what they were measured with, and damage never changes them."""
 
+import importlib
 import json
 import shutil
 from dataclasses import replace
@@ -14,6 +15,7 @@ from cafm import UsageError
 from cafm.cli import main
 from cafm.core.contracts.data import DataInfo
 from cafm.evaluation import Scores, table
+from cafm.evaluation.identity import source_files
 from cafm.evaluation.scores import differences
 from cafm.parallel.world import World
 from cafm.studies.sweep import sweep
@@ -140,3 +142,20 @@ def test_a_url_in_place_of_a_file_is_refused_without_its_signature(tmp_path, mon
     assert capsys.readouterr().err.endswith(
         "https://example.invalid/a.pt is a URL. Download it, and give its path.\n"
     )
+
+
+def test_a_components_code_includes_imported_constants_and_subpackages(tmp_path, monkeypatch):
+    files = {
+        "own_main.py": "import torch\nfrom own_numbers import K\nfrom own_lib.sub import util\nclass Own: ...",
+        "own_numbers.py": "K = 1",
+        "own_unused.py": "",
+        "own_lib/sub/__init__.py": "",
+        "own_lib/sub/util.py": "from ..base import J",
+        "own_lib/base.py": "J = 2",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    found = source_files(importlib.import_module("own_main").Own)
+    assert found == {tmp_path / name for name in files if name != "own_unused.py"}
