@@ -17,6 +17,7 @@ import cafm
 from cafm.core.generator import per_sample
 from cafm.core.registry import rebuild, spec_of
 from cafm.models.integrity import checksum
+from cafm.models.pipelines import fetch, fetch_part, variant_in
 from cafm.utils.errors import UsageError, import_extra, require
 from cafm.utils.files import require_not_url, stamp
 
@@ -125,7 +126,8 @@ class VAE:
         )
         require(
             len(sample_shape) == 3 and not any(side % stride for side in sample_shape[1:]),
-            f"The VAE {self.model} needs images whose sides are multiples of {stride}, not {sample_shape}.",
+            f"The VAE {self.model} needs images whose sides are multiples of {stride}, not {sample_shape}. "
+            "Pack them at such a size, and for buckets with the model as --pipeline.",
         )
         return channels, sample_shape[1] // stride, sample_shape[2] // stride
 
@@ -185,6 +187,7 @@ class VAE:
         return latents.new_tensor(values)[:, None, None]
 
     def _posterior(self, x: Tensor) -> Tensor:
+        self.shape(tuple(x.shape[1:]))  # a bucket's sides may not fit, although the square's do
         return self._in_chunks(lambda images: torch.stack(self._moments(images), dim=1), x, x[0, 0].numel())
 
     def _sample_latents(self, posterior: Tensor) -> Tensor:
@@ -203,6 +206,17 @@ class VAE:
     def _folder(self) -> Path:
         return Path(self.model).expanduser()
 
+    @property
+    def _is_part_on_hub(self) -> bool:
+        return bool(self.subfolder) and not self._folder.exists() and not self._folder.is_absolute()
+
+    @cached_property
+    def _place(self) -> str:
+        """Where diffusers finds it. A pipeline's VAE is downloaded like the pipeline's other parts."""
+        if self._is_part_on_hub:
+            return str(fetch(self.model, [f"{self.subfolder}/config.json"]))
+        return str(self._folder) if self._folder.is_dir() else self.model
+
     @cached_property
     def _geometry(self) -> tuple[int, int]:
         """The latent channels and the stride."""
@@ -214,11 +228,13 @@ class VAE:
 
     @cached_property
     def _network(self) -> Any:
+        if self._is_part_on_hub:
+            fetch_part(self.model, self.subfolder or "")
+        variant = variant_in(Path(self._place, self.subfolder or ""))
+        options = {"use_safetensors": True, "low_cpu_mem_usage": False, "variant": variant}
         # Building the layers draws random numbers, which must not disturb the step that first needs them.
         with torch.random.fork_rng([]), torch.inference_mode(False):
-            network, report = self._fetch(
-                "from_pretrained", use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
-            )
+            network, report = self._fetch("from_pretrained", output_loading_info=True, **options)
         require(
             not report["missing_keys"], f"{self.model} does not hold the weights of an {self.autoencoder}."
         )
@@ -231,11 +247,10 @@ class VAE:
             f"The VAE {self.model} cannot be loaded: the folder is gone. "
             "Give its new place as VAE.model, --decoder or --pipeline.",
         )
-        place = str(self._folder) if self._folder.is_dir() else self.model
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="huggingface_hub")  # about how diffusers calls it
-                return getattr(autoencoder, method)(place, subfolder=self.subfolder, **options)
+                return getattr(autoencoder, method)(self._place, subfolder=self.subfolder, **options)
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"The VAE {self.model} cannot be loaded: {str(error).strip().splitlines()[0]}\nGive a name "

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import cafm
 from cafm.core.contracts.data import Condition
-from cafm.models.pipelines import fetch_part
+from cafm.models.pipelines import fetch_part, variant_in
 from cafm.utils.errors import UsageError, import_extra, require
 from cafm.utils.randomness import derive_seed
 
@@ -197,8 +197,10 @@ class PretrainedText(_Text):
         try:
             if dtype is None:
                 return cls.from_pretrained(folder, trust_remote_code=False)
-            options = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}
-            network, report = cls.from_pretrained(folder, trust_remote_code=False, **options)
+            options = {"dtype": dtype, "use_safetensors": True, "variant": variant_in(folder)}
+            network, report = cls.from_pretrained(
+                folder, trust_remote_code=False, output_loading_info=True, **options
+            )
         except (OSError, ValueError) as error:
             raise UsageError(f"{folder} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
         require(not report["missing_keys"], f"The text encoder in {self.model} lacks some of its weights.")

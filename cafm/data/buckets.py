@@ -18,12 +18,16 @@ MULTIPLE = 16  # of every side: a usual VAE's stride, 8, times a usual patch, 2
 log = logging.getLogger(__name__)
 
 
-def bucket_sizes(side: int) -> list[Size]:
-    """List the buckets' sizes, the square first. Each is as large as side² pixels allow."""
-    require(side % MULTIPLE == 0, f"Buckets need a size that is a multiple of {MULTIPLE}, unlike {side}.")
-    units = side // MULTIPLE
+def bucket_sizes(side: int, stride: int = 1) -> list[Size]:
+    """List the buckets' sizes, the square first. Each is as large as side² pixels allow.
+
+    `stride` is that of a codec, which must divide every side too.
+    """
+    multiple = math.lcm(MULTIPLE, stride)
+    require(side % multiple == 0, f"Buckets need a size that is a multiple of {multiple}, unlike {side}.")
+    units = side // multiple
     shorts = (round(units / math.sqrt(ratio)) for ratio in RATIOS)
-    wide = [(short * MULTIPLE, units**2 // short * MULTIPLE) for short in shorts]
+    wide = [(short * multiple, units**2 // short * multiple) for short in shorts]
     return list(dict.fromkeys([(side, side), *wide, *((width, height) for height, width in wide)]))
 
 

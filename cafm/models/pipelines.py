@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,9 @@ from cafm.utils.files import require_not_url
 INDEX = "model_index.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 SAFE = (".json", ".safetensors", ".jinja", ".txt", ".model")  # of a part: never pickles, or code
+# The names of weights, whole or in shards. Beside them a folder may hold variants, such as model.fp16.safetensors.
+PLAIN = ("model.safetensors", WEIGHTS, "*model-?????-of-?????.safetensors")
+VARIANT = re.compile(r".*?\.(\w+)(-\d+-of-\d+)?\.safetensors")
 
 
 def is_pipeline(location: str | Path) -> bool:
@@ -43,7 +48,8 @@ def fetch(location: str | Path, patterns: Sequence[str]) -> Path:
         return path
     hub = import_extra("huggingface_hub", "text")
     try:
-        return Path(hub.snapshot_download(str(location), allow_patterns=list(patterns)))
+        with _progress_bars(not all(pattern.endswith(".json") for pattern in patterns)):
+            return Path(hub.snapshot_download(str(location), allow_patterns=list(patterns)))
     except (OSError, ValueError) as error:
         raise UsageError(
             f"{location} does not exist, and cannot be had from the Hugging Face Hub: "
@@ -54,9 +60,20 @@ def fetch(location: str | Path, patterns: Sequence[str]) -> Path:
 def fetch_part(location: str, subfolder: str) -> Path:
     """Return the folder of a pipeline's VAE, text encoder or tokenizer, downloading it if necessary."""
     _require_present(location)
-    folder = fetch(location, [Path(subfolder, f"*{suffix}").as_posix() for suffix in SAFE]) / subfolder
+    patterns = [*(f"*{suffix}" for suffix in SAFE if suffix != ".safetensors"), *PLAIN]
+    folder = fetch(location, [Path(subfolder, pattern).as_posix() for pattern in patterns]) / subfolder
     require(folder.is_dir(), f"{location} has no folder {subfolder}. Download the whole pipeline.")
+    if (folder / "config.json").is_file() and not any(folder.glob("*.safetensors")):
+        fetch(location, [Path(subfolder, "*.safetensors").as_posix()])
     return folder
+
+
+def variant_in(folder: Path) -> str | None:
+    """Return the variant, such as "fp16", in which a folder holds its weights, if it has no plain ones."""
+    if any(any(folder.glob(pattern)) for pattern in PLAIN):
+        return None
+    found = (VARIANT.fullmatch(path.name) for path in folder.glob("[!.]*.safetensors"))
+    return min((match[1] for match in found if match), default=None)
 
 
 def describe(location: str | Path) -> tuple[Any, Card]:
@@ -82,10 +99,11 @@ def pipeline_config(location: str | Path, name: str) -> dict[str, Any]:
 
 def weight_files(location: str | Path, subfolder: str) -> list[Path]:
     """List the files of the network in `subfolder`, which is one file or several shards."""
-    root = fetch(location, [f"{subfolder}/{WEIGHTS}*", f"{subfolder}/*-of-*.safetensors", WEIGHTS])
-    folder = root / subfolder if (root / subfolder).is_dir() else root
-    index = folder / f"{WEIGHTS}.index.json"
-    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {WEIGHTS}
+    is_flat = not (fetch(location, [f"{subfolder}/config.json", INDEX]) / subfolder).is_dir()
+    folder = fetch(location, [WEIGHTS]) if is_flat else fetch_part(str(location), subfolder)
+    variant = f".{name}" if (name := variant_in(folder)) else ""
+    index, whole = folder / f"{WEIGHTS}.index{variant}.json", WEIGHTS.replace(".", f"{variant}.")
+    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {whole}
     files = [folder / Path(name).name for name in sorted(names)]
     for file in files:
         require(
@@ -111,3 +129,17 @@ def _require_present(location: str | Path) -> None:
     require(
         path.exists() or not path.is_absolute(), f"{path} does not exist. Give its new place as --pipeline."
     )
+
+
+@contextmanager
+def _progress_bars(wanted: bool) -> Iterator[None]:
+    """Hide the Hub's progress bars unless they are wanted. Each small file would get one."""
+    utils = import_module("huggingface_hub.utils")
+    if wanted or utils.are_progress_bars_disabled():
+        yield
+        return
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        utils.enable_progress_bars()

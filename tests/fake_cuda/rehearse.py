@@ -33,16 +33,16 @@ def replace_downloads(pipeline):
         sizes = {"block_out_channels": (4,) * 4, "norm_num_groups": 2, "latent_channels": codec._geometry[0]}
         return diffusers.AutoencoderKL(**blocks, **sizes).eval().requires_grad_(False)
 
-    def fetch(prompts, loader, subfolder, **options):
-        if loader == "AutoTokenizer":
+    def load_part(prompts, cls, subfolder, dtype=None):
+        if dtype is None:
             return transformers.AutoTokenizer.from_pretrained(Path(pipeline, subfolder))
-        return Encoder(300, prompts.width, dtype=options["dtype"]), {"missing_keys": []}
+        return Encoder(300, prompts.width, dtype=dtype)
 
     WAYS = {"down": "DownEncoder", "up": "UpDecoder"}
     vae = find("VAE").cls
     vae._network = cached_property(autoencoder)
     vae._network.__set_name__(vae, "_network")
-    find("Prompts").cls._fetch = fetch
+    find("Prompts").cls._load_part = load_part
 
 
 class Encoder(torch.nn.Embedding):

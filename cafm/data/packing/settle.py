@@ -46,7 +46,8 @@ def settle(source: ItemSource, items: Iterable[Item], options: Options, workers:
     """Build the converter of a source's items, which are iterated several times."""
     if shape := image_shape(source, options, name):
         scaling = source.scaling or scaling_of_files(items, source.decode, options.range, workers)
-        buckets = bucket_sizes(shape[-1]) if options.buckets else []
+        stride = shape[-1] // options.codec.shape(shape)[-1] if options.codec else 1
+        buckets = bucket_sizes(shape[-1], stride) if options.buckets else []
         fields = settle_fields(source, items, scaling, (shape[1], shape[2]), name)
         format = "npy" if options.codec else options.format
         return Converter(source.decode, scaling, shape, format, buckets, fields=fields)

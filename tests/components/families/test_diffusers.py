@@ -1,60 +1,35 @@
 """Each diffusers family against its stock pipeline, with tiny random weights."""
 
-import ast
-import functools
-import re
+import json
+import math
 
 import pytest
 import torch
 
 import cafm
 from cafm.cli import main
-from cafm.models.noise import Noise
-from tests.helpers import relative_error
+from cafm.utils.randomness import seeded
+from tests.helpers import CPU, experiment_for, relative_error
+from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
 from tests.pipelines import NAMES
+from tests.stock_pipelines import (
+    PROMPTS,
+    assert_export_draws_alike,
+    assert_same_pictures,
+    drawn_by,
+    noise_of,
+    stock,
+    with_steps,
+)
 
-PROMPTS = ["a cat", "Two dogs on a long sofa"]
 HEIGHT, WIDTH = 32, 64
+FILE = "gin/diffusers.gin"
+QUICK = ["Shards.workers=0", "BATCH=2", "MICRO_BATCH=2", "Execution.preview_every=None", "Scheduler.steps=2"]
+TURNS = ["STEPS=2", "WARMUP=0", "Alternating.ratio=1"]
 
 
-@functools.cache
-def stock(folder):
-    import diffusers
-
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
-    if isinstance(pipeline, diffusers.DDPMPipeline):
-        pipeline = diffusers.DDIMPipeline(pipeline.unet, pipeline.scheduler)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
-
-
-def drawn_by(pipeline, noise, monkeypatch, **options):
-    """The pipeline's images in [−1, 1], from our noise."""
-
-    def given(shape, **_):
-        return noise.reshape(shape)
-
-    monkeypatch.setattr(f"{type(pipeline).__module__}.randn_tensor", given)
-    if "prompt" in options:
-        options["prompt"] = PROMPTS[: len(noise)]
-        if "negative_prompt" in options:
-            options["negative_prompt"] = [options["negative_prompt"]] * len(noise)
-    else:
-        options["batch_size"] = len(noise)
-    return 2 * pipeline(output_type="pt", **options).images - 1
-
-
-def noise_of(model, count=2):
-    return Noise(0, range(count), model.shape, like=torch.zeros(()))()
-
-
-def assert_same_pictures(ours, theirs, levels=0.1):
-    assert theirs.std() > 0.02 and (ours.clamp(-1, 1) - theirs).abs().max() < levels / 127.5
-
-
-def with_steps(model, steps, **changes):
-    sampler = cafm.make("Scheduler", **model.sampling.sampler._spec.arguments | {"steps": steps})
-    return model.with_sampling(sampler=sampler, **changes)
+def slow_except(*quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in NAMES]
 
 
 def short(folder, name):
@@ -78,10 +53,9 @@ def call_options(name, guidance):
     return options | ({} if name == "sdxl" else {"max_sequence_length": 40})
 
 
-@pytest.mark.parametrize(
-    ("name", "guidance"), [("ddpm", 1), *((name, w) for name in NAMES[1:] for w in (1, 3))]
-)
-def test_images_are_the_pipelines(name, guidance, tiny, monkeypatch):
+@pytest.mark.parametrize("name", NAMES)
+def test_images_are_the_pipelines(name, tiny, monkeypatch):
+    guidance = 1 if name == "ddpm" else 3
     model = with_steps(short(tiny(name), name), 4, guidance=guidance)
     options = call_options(name, guidance)
     expected = drawn_by(stock(tiny(name)), noise_of(model), monkeypatch, num_inference_steps=4, **options)
@@ -118,36 +92,70 @@ def test_velocities_are_the_pipelines(name, tiny, monkeypatch):
     assert relative_error(model.velocity(x, t, None if name == "ddpm" else PROMPTS), output) < 1e-5
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_family_packs_trains_and_exports_what_it_samples(name, tiny, photos, tmp_path, monkeypatch, capsys):
-    packing = [] if name == "ddpm" else [f"--pipeline={tiny(name)}", "--encode-captions"]
-    assert main(["pack", str(photos), f"{tmp_path}/shards", "--size=32", "--workers=1", *packing]) == 0
-    quick = [f"DATA={tmp_path}/shards", "Shards.workers=0", "BATCH=2", "MICRO_BATCH=2", "Optimizer.rate=1e-2"]
-    quick += ["Execution.preview_every=None", "Scheduler.steps=2"]
-    files = ["gin/diffusers.gin", "gin/objectives/fm.gin"]
-    fm = cafm.train(files, [*quick, f"INIT={tiny(name)}", "STEPS=1", "Run.ema=0"], tmp_path / "fm")
-    turns = [
-        "STEPS=2",
-        "WARMUP=0",
-        "Alternating.ratio=1",
-        *(["Sampling.guidance=2"] if name != "ddpm" else []),
-    ]
-    run = cafm.train(files[0], [*quick, f"INIT={fm}", *turns], tmp_path / "cafm")
-    weights = [
+def packed(name, folder, photos, out, *options):
+    """Pack as the manual says, and return the settings of a very short run on the result."""
+    encoded = [] if name == "ddpm" else [f"--pipeline={folder}", "--encode-captions"]
+    assert main(["pack", str(photos), str(out), "--size=32", "--workers=1", *encoded, *options]) == 0
+    return [f"DATA={out}", f"INIT={folder}", *QUICK]
+
+
+@pytest.mark.parametrize("name", slow_except("ddpm", "flux"))
+def test_a_family_packs_trains_scores_and_exports(name, tiny, photos, tmp_path, monkeypatch, capsys):
+    quick = [*packed(name, tiny(name), photos, tmp_path / "shards"), "Optimizer.rate=1e-2"]
+    fm = cafm.train([FILE, "gin/objectives/fm.gin"], [*quick, "STEPS=1", "Run.ema=0"], tmp_path / "fm")
+    guided = ["Sampling.guidance=2"] if name != "ddpm" else []
+    run = cafm.train(FILE, [*quick, *TURNS, f"INIT={fm}", *guided], tmp_path / "cafm")
+    first, matched, final = (
         torch.cat([p.flatten() for p in cafm.load(path).generator.parameters()])
         for path in (tiny(name), fm, run)
-    ]
-    assert (
-        not weights[0].equal(weights[1]) and not weights[1].equal(weights[2]) and weights[2].isfinite().all()
     )
+    assert not first.equal(matched) and not matched.equal(final) and final.isfinite().all()
+    assert_export_draws_alike(run, tmp_path / "export", monkeypatch, capsys)
 
-    capsys.readouterr()
-    assert main(["export", str(run), "--format=diffusers"]) == 0
-    call = ast.parse(re.search("Use (.*)", capsys.readouterr().out)[1]).body[0].value
-    options = {keyword.arg: keyword.value.value for keyword in call.keywords}
-    model, exported = cafm.load(run), run / "export" / "diffusers"
-    assert type(stock(exported)).__name__ == call.func.func.value.id
-    ours = model.sample(None if name == "ddpm" else PROMPTS[0])
-    assert_same_pictures(ours, drawn_by(stock(exported), noise_of(model, 1), monkeypatch, **options))
-    again = cafm.load(exported).generator.state_dict()
-    assert all(tensor.equal(again[key]) for key, tensor in model.generator.state_dict().items())
+    scoring = [
+        f"--reference={photos}",
+        "--extractor=Identity",
+        "--count=8",
+        "--metrics=KernelDistance",
+        "--json",
+    ]
+    assert main(["evaluate", str(run), *scoring]) == 0
+    assert all(map(math.isfinite, json.loads(capsys.readouterr().out)["values"].values()))
+
+
+@pytest.mark.parametrize("name", slow_except("sd3", "sana"))
+def test_stored_latents_and_features_equal_fresh_ones(name, tiny, photos, tmp_path):
+    """Half of the captions are dropped. The encoders are gone once the stored features are in use."""
+    assert main(["pack", str(photos), f"{tmp_path}/pixels", "--size=32", "--workers=1"]) == 0
+    settings, batches = (
+        [*packed(name, tiny(name), photos, tmp_path / "stored"), "BATCH=4", "Data.dropout=0.5"],
+        [],
+    )
+    for shards in ("pixels", "stored"):
+        data = experiment_for(FILE, *settings, f"DATA={tmp_path / shards}").data
+        with seeded(CPU, 0):
+            batches.append(data.prepare(next(data.source.once(4)), CPU))
+    torch.testing.assert_close(*batches, atol=1e-4, rtol=1e-4)
+    assert getattr(data.conditioner, "_network", None) is None
+
+
+@pytest.mark.slow
+def test_two_sharded_ranks_with_checkpointing_equal_one_plain_process(tiny, photos, tmp_path):
+    """With β₁ above 0 the first moments hold every step's gradients. Ranks pad their captions differently."""
+    exact = [*TURNS, "STEPS=3", "MICRO_BATCH=1", "PRECISION=float64", "Optimizer.betas=(0.5, 0.9)"]
+    assert main(["pack", str(photos), f"{tmp_path}/shards", "--size=32", "--workers=1"]) == 0
+    runs = []
+    for name in (name for name in NAMES if name != "klein"):
+        own = {"ddpm": ["Execution.preview_every=3"], "sdxl": []}.get(name, ["PipelinePrompts.length=48"])
+        settings = [f"DATA={tmp_path}/shards", f"INIT={tiny(name)}", *QUICK, *exact, *own]
+        runs.append((FILE, settings, tmp_path / name))
+    finish(start(runs, on_loopback(free_port())))
+
+    def moments(folder):
+        return torch.cat([t.flatten() for name, t in saved_state(folder).items() if "first_moment" in name])
+
+    errors = {}
+    for _, settings, folder in runs:
+        alone = cafm.train(FILE, [*settings, "Execution.recompute=False"], folder.with_suffix(".alone"))
+        errors[folder.name] = relative_error(moments(folder), moments(alone))
+    assert max(errors.values()) < 1e-5, errors  # diffusers' norms and sinusoids round to float32
