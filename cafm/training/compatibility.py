@@ -32,6 +32,10 @@ def check_combination(experiment: "Experiment") -> None:
         raise UsageError(
             "DATA has images of several aspect ratios, but the network takes one size. Pack without --buckets."
         )
+    for size in experiment.data.info.buckets:
+        experiment.data.codec.shape(
+            (experiment.data.info.shape[0], *size)
+        )  # refuses one that it cannot encode
     if run.evaluation and run.evaluation.every and not run.evaluation.reference:
         raise UsageError("Evaluation.every needs something to score against. Set REFERENCE.")
     _check_times(run)

@@ -1,7 +1,9 @@
 """Prompts as a diffusers pipeline encodes them."""
 
 import inspect
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -98,11 +100,12 @@ class PipelinePrompts(PretrainedText):
 
     def _run(self, prompts: list[str], device: torch.device) -> list[Tensor]:
         encoded = {}
-        if given := [prompt for prompt in prompts if prompt]:
-            features = self.family.encode(self._pipeline, given, self, device)
-            encoded = dict(zip(given, self._rows(*features), strict=True))
-        if "" in prompts:
-            (encoded[""],) = self._rows(*self.family.encode_empty(self._pipeline, self, device))
+        with _quietly():
+            if given := [prompt for prompt in prompts if prompt]:
+                features = self.family.encode(self._pipeline, given, self, device)
+                encoded = dict(zip(given, self._rows(*features), strict=True))
+            if "" in prompts:
+                (encoded[""],) = self._rows(*self.family.encode_empty(self._pipeline, self, device))
         return [encoded[prompt] for prompt in prompts]
 
     def _rows(self, text: Tensor, mask: Tensor | None, pooled: Tensor | None) -> list[Tensor]:
@@ -127,3 +130,16 @@ class PipelinePrompts(PretrainedText):
             pooled = text[:, :rows].flatten(1)[:, : self.pooled_width]
             condition.update({"text": text[:, rows:], "mask": mask[:, rows:], "pooled": pooled})
         return condition
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide the libraries' warnings inside the block. They would print every long caption, at every step."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("diffusers", "transformers"))}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

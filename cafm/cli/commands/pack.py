@@ -117,6 +117,7 @@ def run(options: argparse.Namespace) -> None:
     if isinstance(options.vae, str):
         vae["model"] = options.vae
 
+    from cafm.core.contracts.options import EncoderOptions
     from cafm.core.registry import make, rebuild
     from cafm.data.packing.options import Options
     from cafm.data.packing.output import SKIPPED, UNREADABLE
@@ -128,6 +129,10 @@ def run(options: argparse.Namespace) -> None:
     if options.pipeline:
         _, card = describe(options.pipeline)
         codec = rebuild(card["codec"])
+        require(
+            EncoderOptions(codec).weights_name,
+            f"{options.pipeline} works on pixels, so it has nothing to encode. Leave --pipeline out.",
+        )
         settings["conditioner"] = rebuild(card["conditioner"]) if options.encode_captions else None
     manifest = pack(options.source, options.out, Options(codec=codec, **settings))
     print(summary(manifest, options.out))
