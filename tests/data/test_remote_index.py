@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 import time
+import urllib.request
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -15,7 +17,7 @@ from cafm import UsageError
 from cafm.core.contracts.data import Cursor
 from cafm.data import access, remote_index
 from cafm.data.manifest import Shard
-from cafm.data.storage import pieces
+from cafm.data.storage import pieces, retries
 from cafm.data.storage.cache import RemoteShard, ShardCache
 from cafm.data.storage.pieces import Piece, merged
 from tests.data.helpers import (
@@ -179,3 +181,29 @@ def test_a_cache_that_cannot_be_written_stops_no_run(server, monkeypatch, caplog
     monkeypatch.setenv("CAFM_CACHE", str(server.folder / "000.tar" / "unwritable"))
     assert read(shards(f"{server.url}/000.tar", cache_gb=1), 5)[0] == expected
     assert "No more shards are cached" in caplog.text
+
+
+def test_a_proxy_serves_ranges_too(server, monkeypatch):
+    expected, _ = read(shards(write_shards(server.folder, [10])), 5)
+    monkeypatch.setenv("http_proxy", server.url)
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setattr(urllib.request, "_opener", None)  # which keeps the proxies that it first found
+    monkeypatch.delattr(pieces, "open_remote")  # which a failed range would need
+    assert read(shards("http://127.0.0.1:9/000.tar"), 5)[0] == expected
+
+
+def test_a_busy_server_is_given_its_time(server, monkeypatch):
+    expected, _ = read(shards(write_shards(server.folder, [10])), 5)
+    source, slept = shards(f"{server.url}/000.tar"), []
+    assert source.info.count == 10
+
+    def refuse(handler):
+        if busy := not slept:
+            handler.send_response(429)
+            handler.send_header("Retry-After", "7")
+            handler.end_headers()
+        return busy
+
+    server.intercept = refuse
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=slept.append))
+    assert read(source, 5)[0] == expected and slept == [7]

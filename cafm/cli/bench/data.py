@@ -22,6 +22,7 @@ import torch
 import webdataset
 from PIL import Image
 
+from cafm.cli.bench import remote
 from cafm.cli.bench.measure import in_turns, machine, seconds
 from cafm.core.contracts.data import Cursor
 from cafm.core.registry import make
@@ -71,6 +72,11 @@ def describe(result: dict[str, Any]) -> str:
             f"{title}: {found['cafm']:,.0f} samples/s, stock WebDataset {found['stock']:,.0f}, "
             f"speedup {found['speedup']:.2f}"
         )
+        rates = found["remote"]
+        ways = ", ".join(
+            f"{way} {rates[way]:,.0f} ({rates[way] / rates['stock']:.2f})" for way in remote.WAYS
+        )
+        lines.append(f"  from a server: stock WebDataset {rates['stock']:,.0f}; {ways}")
     lines.append(
         "{samples:,} samples: indexed once in {first_seconds:.1f} s; then the first batch takes "
         "{start_seconds:.2f} s, or {resume_seconds:.2f} s on resuming".format(**result["index"])
@@ -84,8 +90,8 @@ def describe(result: dict[str, Any]) -> str:
 
 def _reading(
     folder: Path, payloads: Sequence[Mapping[str, bytes]], count: int, rounds: int
-) -> dict[str, float]:
-    """The samples per second of both readers, as shuffled batches, on one core and from the page cache."""
+) -> dict[str, Any]:
+    """The samples per second of both readers, as shuffled batches, from the page cache and from a server."""
     steps, (field,) = math.ceil(count / BATCH), payloads[0]
     shard = write_shard(folder / "0.tar", payloads, steps * BATCH)
     codec = {"component": "VAE", "arguments": {}} if field == "npy" else None
@@ -96,8 +102,8 @@ def _reading(
         with closing(source.batches(Cursor(0, BATCH))) as batches:
             yield from islice(batches, steps)
 
-    def stock() -> Iterator[Any]:
-        pipeline = webdataset.WebDataset(str(shard), shardshuffle=False).shuffle(1000).decode("torchrgb8")
+    def stock(address: str = str(shard)) -> Iterator[Any]:
+        pipeline = webdataset.WebDataset(address, shardshuffle=False).shuffle(1000).decode("torchrgb8")
         for batch in pipeline.to_tuple(field, "cls").batched(BATCH):
             yield [torch.as_tensor(column) for column in batch]
 
@@ -109,7 +115,8 @@ def _reading(
     timers = {"cafm": partial(seconds_per_sample, ours), "stock": partial(seconds_per_sample, stock)}
     times = in_turns(f"Reading {folder.name}", timers, rounds + 1)
     rates = {name: 1 / median(values[1:]) for name, values in times.items()}  # the first round warms up
-    return {**rates, "speedup": rates["cafm"] / rates["stock"]}
+    served = remote.compare(shard, steps, BATCH, rounds, stock)
+    return {**rates, "speedup": rates["cafm"] / rates["stock"], "remote": served}
 
 
 def _starting(folder: Path, count: int) -> dict[str, float]:

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 from urllib.request import Request, urlopen
 
 from cafm.data.storage.background import in_background
-from cafm.data.storage.filesystems import TIMEOUT_S, call, exact_ranges, filesystem, on_hub, quoted
+from cafm.data.storage.filesystems import TIMEOUT_S, call, filesystem, on_hub, quoted, read_range
 from cafm.data.storage.retries import retrying
 from cafm.utils.errors import require
 from cafm.utils.urls import is_url, shown
@@ -150,7 +150,7 @@ class StoreConnection:
         fs, path = filesystem(self.address)
         end = min(self.position + self.chunk_bytes, self.status.size or 0)
         try:
-            data = call(fs, "cat_file", path, start=self.position, end=end, **exact_ranges(fs))
+            data = read_range(fs, path, self.position, end)
         except Exception:
             fs.invalidate_cache(path)  # the next try must see whether the file is still the same
             raise

@@ -3,7 +3,8 @@
 import os
 import re
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import fsspec
 from fsspec.registry import known_implementations
@@ -57,8 +58,12 @@ def filesystem(address: str) -> tuple[Any, str]:
     """Return the file system of an address, and the path within it."""
     require_readable(address)
     if is_url(address):
-        client = {"trust_env": True, "requote_redirect_url": False}  # use proxies; keep signatures intact
-        found = fsspec.filesystem("http", encoded=True, client_kwargs=client), quoted(address)
+        # With trust_env, aiohttp would look the proxy up for each request, which doubles a request's cost.
+        parts = urlsplit(address)
+        proxy = None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
+        proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+        client = {"requote_redirect_url": False}  # which could break a signature
+        found = fsspec.filesystem("http", encoded=True, proxy=proxy, client_kwargs=client), quoted(address)
     else:
         found = _store(address)
     _in_use[id(found[0])] = found[0]
@@ -71,9 +76,11 @@ def call(fs: Any, method: str, *arguments: Any, **options: Any) -> Any:
     return getattr(fs, method)(*arguments, **options, **limit)
 
 
-def exact_ranges(fs: Any) -> dict[str, Any]:
-    """Return the options with which `cat_file` fetches no more than the range that it is asked for."""
-    return {} if fs.async_impl else {"cache_type": "none"}
+def read_range(fs: Any, path: str, start: int, end: int) -> bytes:
+    """Fetch a range of a file in a store, and no more."""
+    return call(
+        fs, "cat_file", path, start=start, end=end, **({} if fs.async_impl else {"cache_type": "none"})
+    )
 
 
 def quoted(url: str) -> str:

@@ -1,20 +1,22 @@
 """Fetches many pieces of remote files at once. Pieces that lie close together share a request."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import asyncio
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from fsspec.asyn import get_loop, sync
+
 from cafm.data.storage.download import open_remote
-from cafm.data.storage.filesystems import CONCURRENCY, call, exact_ranges, filesystem
+from cafm.data.storage.filesystems import CONCURRENCY, TIMEOUT_S, filesystem, read_range
 from cafm.data.storage.retries import retrying
 from cafm.utils.urls import is_url
 
 MAX_GAP_BYTES = 64 << 10  # unwanted bytes that cost about as much as another request
 MAX_REQUEST_BYTES = 4 << 20
-GROUP_REQUESTS, GROUP_BYTES = 8 * CONCURRENCY, 32 << 20  # what is awaited together
 
 
 class Piece(NamedTuple):
@@ -34,24 +36,30 @@ class Request:
     end: int
     pieces: list[Piece]
 
+    def cut(self, data: bytes) -> dict[Piece, bytes]:
+        """Take the pieces out of the response."""
+        return {piece: data[piece.start - self.start : piece.end - self.start] for piece in self.pieces}
+
 
 def fetch_pieces(pieces: Sequence[Piece]) -> dict[Piece, bytes]:
     """Return the bytes of each piece. They are fewer than asked for if its file ends early."""
     places = {name: retrying(name, partial(filesystem, name)) for name in {piece.address for piece in pieces}}
-    by_filesystem: dict[Any, list[Request]] = defaultdict(list)
+    waiting: deque[Request] = deque()
+    fetched: dict[Piece, bytes] = {}
     for request in merged(pieces):
-        by_filesystem[places[request.address][0]].append(request)
-    fetched = {}
-    for fs, requests in by_filesystem.items():
-        for group in _groups(requests):
-            paths = [places[request.address][1] for request in group]
-            for request, data in zip(group, _try_at_once(fs, paths, group), strict=True):
-                if not isinstance(data, bytes) or len(data) != request.end - request.start:
-                    # One at a time, with the pauses that a failing or busy server needs.
-                    with open_remote(request.address, start=request.start) as file:
-                        data = file.read(request.end - request.start)
-                for piece in request.pieces:
-                    fetched[piece] = data[piece.start - request.start : piece.end - request.start]
+        fs, path = places[request.address]
+        if fs.async_impl:
+            waiting.append(request)
+        else:  # such a client has one connection
+            fetched |= request.cut(
+                retrying(request.address, partial(read_range, fs, path, request.start, request.end))
+            )
+    while waiting:
+        done, failed = sync(get_loop(), _until_failure, waiting, places)
+        fetched |= done
+        for request in failed:  # one at a time, with the pauses that a failing or busy server needs
+            with open_remote(request.address, start=request.start) as file:
+                fetched |= request.cut(file.read(request.end - request.start))
     return fetched
 
 
@@ -73,27 +81,33 @@ def merged(pieces: Sequence[Piece]) -> list[Request]:
     return requests
 
 
-def _groups(requests: Sequence[Request]) -> Iterator[list[Request]]:
-    group, size = [], 0
-    for request in requests:
-        group.append(request)
-        size += request.end - request.start
-        if len(group) == GROUP_REQUESTS or size >= GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+async def _until_failure(
+    waiting: deque[Request], places: dict[str, tuple[Any, str]]
+) -> tuple[dict[Piece, bytes], list[Request]]:
+    """Send the waiting requests, many at a time, until one fails. Return the pieces and the failed requests."""
+    done: dict[Piece, bytes] = {}
+    failed: list[Request] = []
+
+    async def send() -> None:
+        while waiting and not failed:
+            request, data = waiting.popleft(), b""
+            with suppress(Exception):  # the next try tells what kind of failure it is
+                async with asyncio.timeout(TIMEOUT_S):
+                    data = await _send(request, *places[request.address])
+            if len(data) == request.end - request.start:
+                done.update(request.cut(data))
+            else:
+                failed.append(request)
+
+    await asyncio.gather(*(send() for _ in range(min(CONCURRENCY, len(waiting)))))
+    return done, failed
 
 
-def _try_at_once(fs: Any, paths: list[str], group: Sequence[Request]) -> Sequence[object]:
-    """Send each request once. Return its bytes, or something else if it failed."""
-    options = {"batch_size": CONCURRENCY} if fs.async_impl else exact_ranges(fs)
-    if is_url(group[0].address):
-        options |= {"raise_for_status": _require_partial, "headers": {"Accept-Encoding": "identity"}}
-    starts, ends = [request.start for request in group], [request.end for request in group]
-    with suppress(TimeoutError):
-        return call(fs, "cat_ranges", paths, starts, ends, on_error="return", **options)
-    return [None] * len(group)
+async def _send(request: Request, fs: Any, path: str) -> bytes:
+    options: dict[str, Any] = {}
+    if is_url(request.address):
+        options = {"raise_for_status": _require_partial, "headers": {"Accept-Encoding": "identity"}}
+    return await fs._cat_file(path, start=request.start, end=request.end, **options)
 
 
 async def _require_partial(response: Any) -> None:
