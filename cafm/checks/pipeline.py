@@ -16,6 +16,7 @@ from cafm.core.contracts.options import CodecOptions, ConditionerOptions, Extrac
 from cafm.core.registry import Component
 from cafm.evaluation.frechet import moments_of
 from cafm.evaluation.stored import open_samples
+from cafm.models.conditions import blank_examples, raw_fields
 
 BATCH = 4
 
@@ -80,7 +81,9 @@ def check_conditioner(conditioner: Any, **arguments: Any) -> None:
     examples = conditioner.examples(BATCH)
     expect(len(examples) == BATCH, f"examples({BATCH}) must give {BATCH} conditions.")
     for drop in (False, True):
-        condition = conditioner(conditioner.parse(examples), torch.full((BATCH,), drop))
+        condition = conditioner(
+            raw_fields(conditioner, blank_examples(conditioner, BATCH)), torch.full((BATCH,), drop)
+        )
         expect(
             isinstance(condition, TensorDict) and len(condition) == BATCH,
             f"it must give a TensorDict of {BATCH}.",

@@ -46,7 +46,7 @@ def _check_run(experiment: Experiment, ranks: int, has_data: bool) -> str:
         )
         shape = tuple(experiment.data.round_trip(fields[:1]).shape[1:])
         if evaluation := experiment.evaluation:
-            lines.append(f"reference: {evaluation.check(shape, CPU)}")
+            lines.append(f"reference: {evaluation.check(shape, CPU, experiment.data.arrays)}")
         if experiment.execution.preview_every:
             load_decoder(experiment.run.sampling.decoding(experiment.data.codec), experiment.data.shape, CPU)
     starting_values(experiment)

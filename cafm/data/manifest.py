@@ -15,7 +15,7 @@ from cafm.utils.urls import shown
 NAME = "manifest.json"
 UNFINISHED = ".packing"  # a folder that exists until the manifest is written
 # Version 1 lacks the checksums and `skipped`. Version 3 adds `arrays` and `fields`, and only data with them has it.
-FORMAT, VERSION = "cafm-shards", 2
+FORMAT, VERSION = "cafm-shards", 3
 REQUIRED = ("format", "version", "shape", "class_names", "captions", "codec", "shards")
 
 

@@ -16,7 +16,7 @@ from cafm.core.contracts.data import Field
 from cafm.data import images
 from cafm.data.buckets import Size
 from cafm.data.fields import Request, Value, blaming, conform, decode_value, describe, numbers
-from cafm.data.npy import array_bytes, read_array  # noqa: F401
+from cafm.data.npy import read_array
 from cafm.data.records import Record
 from cafm.data.tars import Member
 from cafm.utils.errors import Unreadable, UsageError, abridged

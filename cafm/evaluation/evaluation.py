@@ -4,19 +4,21 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from cafm.core.contracts.data import Source
+from cafm.core.contracts.data import ArrayInfo, Source
 from cafm.core.contracts.evaluation import Extractor, Metric
 from cafm.core.registry import settings, written
 from cafm.evaluation.cache import digest
+from cafm.evaluation.conditions import DataConditions
 from cafm.evaluation.identity import code_of
-from cafm.evaluation.samples import GeneratedSamples, Samples
+from cafm.evaluation.samples import GeneratedSamples, Samples, ShardSource
 from cafm.evaluation.scorer import Scorer
 from cafm.evaluation.scores import Scores
 from cafm.evaluation.statistics import compare_statistics
-from cafm.evaluation.stored import SampleLocation, open_samples
+from cafm.evaluation.stored import SampleLocation, open_samples, stated_arrays
 from cafm.models.model import Model
 from cafm.parallel.share import from_every_rank
 from cafm.utils.errors import UsageError, require
@@ -33,15 +35,17 @@ class Evaluation:
     `score_data(path)` reads them. Both return `Scores`, which `cafm.evaluation.table` compares.
     The reference's features are computed once, and cached on disk.
 
-    reference: a source, built-in data, shards, a folder of images, or an `.npz` with images or statistics.
+    reference: a source, built-in data, shards, anything that `cafm pack` reads, or an `.npz` with statistics.
     samples: how many a model draws, and how many are taken from an endless source.
     metrics: by default, all of the extractor's that the reference allows.
-    extractor: by default Inception for images, and Identity for anything else.
+    extractor: by default Inception for images, ZScores for tables and arrays, and Identity for anything else.
     seed: of the samples that a model draws.
     every: the steps between evaluations during training; by default there are none.
     best: the name of the score that ranks models; by default the first.
     batch: how many samples a rank draws at once.
     reference_rows: how many real samples KID, precision and recall use. FID and sFID use them all.
+    conditions: data whose classes, captions and fields the samples are drawn for. For a model that takes fields,
+        it is the reference by default.
     """
 
     def __init__(
@@ -55,23 +59,25 @@ class Evaluation:
         best: str | None = None,
         batch: int | None = None,
         reference_rows: int = 10_000,
+        conditions: str | None = None,
     ) -> None:
         require(min(samples, reference_rows) >= 2, "Scores need at least 2 samples and 2 references.")
         require(every is None or every >= 1, f"Evaluation.every must be at least 1, or None, not {every}.")
         require(batch is None or batch >= 1, f"The batch must be at least 1, not {batch}.")
         self.reference, self.samples, self.metrics, self.extractor = reference, samples, metrics, extractor
         self.seed, self.every, self.best, self.batch = seed, every, best, batch
-        self.reference_rows = reference_rows
-        self._scorers: dict[tuple[int, ...], Scorer] = {}
-        self._references: dict[tuple[int | None, int | None], Samples] = {}
+        self.reference_rows, self.conditions = reference_rows, conditions
+        self._scorers: dict[tuple[object, ...], Scorer] = {}
+        self._references: dict[tuple[object, ...], Samples] = {}
+        self._conditions: dict[str, DataConditions] = {}
 
-    def check(self, shape: tuple[int, ...], device: torch.device) -> str:
-        """Refuse a reference or an extractor that does not suit this shape. Return the reference's name."""
-        return self._scorer(shape, device).reference.name
+    def check(self, shape: tuple[int, ...], device: torch.device, arrays: ArrayInfo | None = None) -> str:
+        """Refuse a reference or an extractor that does not suit such samples. Return the reference's name."""
+        return self._scorer(shape, device, arrays=arrays).reference.name
 
-    def reference_digest(self, shape: tuple[int, ...]) -> str:
-        """Identify the reference by its content, as it is read for samples of this shape."""
-        return self._reference(shape, shape[0] if is_image(shape) else None).digest()
+    def reference_digest(self, shape: tuple[int, ...], arrays: ArrayInfo | None = None) -> str:
+        """Identify the reference by its content, as it is read for such samples."""
+        return self._reference(shape, shape[0] if is_image(shape) else None, arrays).digest()
 
     def prepare(self, model: Model) -> str:
         """Compute the reference's features now, so that a missing file stops a run at its start.
@@ -80,7 +86,8 @@ class Evaluation:
         """
         scorer, samples = self._for_model(model)
         metrics = [written(metric) + code_of(metric) for metric in scorer.metrics(samples, self.metrics)]
-        return digest(scorer.key, model.protocol(), self.samples, self.seed, *metrics)
+        given = [samples.conditions.digest] if isinstance(samples.conditions, DataConditions) else []
+        return digest(scorer.key, model.protocol(), self.samples, self.seed, *metrics, *given)
 
     def score(self, model: Model) -> Scores:
         """Draw `samples` samples from a model, under its own sampling settings, and score them.
@@ -103,6 +110,7 @@ class Evaluation:
         device: torch.device | str = "cpu",
         size: int | None = None,
         real: bool = True,
+        arrays: ArrayInfo | None = None,
     ) -> Scores:
         """Score stored samples.
 
@@ -111,17 +119,22 @@ class Evaluation:
         size: the side to which image files are cropped first.
         real: whether they are real data, whose scores may share a table with any model's. Samples from
             `cafm sample` never count as real.
+        arrays: says that they are no images, as a model's `arrays` does. Packed and drawn samples say so themselves.
         """
         device = torch.device(device)
-        samples = open_samples(what, size, None, self.samples)
+        arrays = arrays or stated_arrays(what) or stated_arrays(self.reference)
+        samples = open_samples(what, size, None, self.samples, arrays)
+        if arrays := arrays or samples.arrays:
+            scores = self._scorer(samples.shape, device, arrays=arrays).score(samples, self.metrics, device)
+            return replace(scores, real=real and samples.protocol is None)
         shape = samples.shape or ((3, size, size) if size else ())
         require(not size or shape[1:] == (size, size), f"{samples.name} is packed, so it cannot be cropped.")
         reference = None
         if samples.statistics:
             reference, rows = self._reference(shape, channels=None), self.reference_rows
-            if scores := compare_statistics(samples, reference, self.extractor, self.metrics, rows, device):
-                return replace(scores, real=real)
-        if shape not in self._scorers:
+            if known := compare_statistics(samples, reference, self.extractor, self.metrics, rows, device):
+                return replace(known, real=real)
+        if (shape, None) not in self._scorers:
             reference = self._reference(shape, channels=None)
             if is_image(shape) and is_image(reference.shape) and shape[0] != reference.shape[0]:
                 coloured = samples.count and samples.coloured
@@ -143,23 +156,62 @@ class Evaluation:
             f"`score` takes a model, as from cafm.load(RUN), not a {type(model).__name__}. "
             "For stored samples, use `score_data`.",
         )
-        scorer = self._scorer(model.sample_shape, model.device)
-        return scorer, GeneratedSamples(
-            model, self.samples, self.seed, self.batch, scorer.dtype == torch.uint8
-        )
+        scorer = self._scorer(model.sample_shape, model.device, arrays=model.arrays)
+        as_bytes, conditions = scorer.dtype == torch.uint8, self._conditions_of(model)
+        samples = GeneratedSamples(model, self.samples, self.seed, self.batch, as_bytes, conditions)
+        if conditions:
+            samples.protocol = {**(samples.protocol or {}), "labels": f"chosen {conditions.digest[:12]}"}
+        return scorer, samples
+
+    def _conditions_of(self, model: Model) -> DataConditions | None:
+        if not (self.conditions or model.fields):
+            return None
+        reference = self.reference.path if isinstance(self.reference, ShardSource) else self.reference
+        source = self.conditions or ("::".join(reference) if isinstance(reference, list) else reference)
+        if not isinstance(source, str | Path):
+            raise UsageError("This model needs fields. Set Evaluation.conditions to data that has them.")
+        key = digest(written(model.conditioner), model.sample_shape, _layout(model.arrays))
+        if key not in self._conditions:
+            try:
+                self._conditions = {key: DataConditions(str(source), model, self.samples)}
+            except UsageError as error:
+                raise UsageError(
+                    f"{error.message}\nScores need each sample's condition. Name data that has them as "
+                    "Evaluation.conditions, or --conditions."
+                ) from error
+        return self._conditions[key]
 
     def _scorer(
-        self, shape: tuple[int, ...], device: torch.device, reference: Samples | None = None
+        self,
+        shape: tuple[int, ...],
+        device: torch.device,
+        reference: Samples | None = None,
+        arrays: ArrayInfo | None = None,
     ) -> Scorer:
-        if shape not in self._scorers:  # only the last is kept, since the extractor is fitted to it
-            reference = reference or self._reference(shape, shape[0] if is_image(shape) else None)
-            self._scorers = {shape: Scorer(reference, self.extractor, shape, self.reference_rows, device)}
-        return self._scorers[shape]
+        key = shape, _layout(arrays)
+        if key not in self._scorers:  # only the last is kept, since the extractor is fitted to it
+            reference = reference or self._reference(shape, shape[0] if is_image(shape) else None, arrays)
+            self._scorers = {key: Scorer(reference, self.extractor, shape, self.reference_rows, device)}
+        return self._scorers[key]
 
-    def _reference(self, shape: tuple[int, ...], channels: int | None) -> Samples:
+    def _reference(
+        self, shape: tuple[int, ...], channels: int | None, arrays: ArrayInfo | None = None
+    ) -> Samples:
         if self.reference is None:
             raise UsageError("Set Evaluation.reference to the real samples, or to their statistics.")
-        size = shape[1] if is_image(shape) and shape[1] == shape[2] else None
-        if (size, channels) not in self._references:  # opening a stream reads all of it
-            self._references[size, channels] = open_samples(self.reference, size, channels, self.samples)
-        return self._references[size, channels]
+        size = shape[1] if is_image(shape) and shape[1] == shape[2] and not arrays else None
+        channels = None if arrays else channels
+        key = size, channels, _layout(arrays)
+        if key not in self._references:  # opening a stream reads all of it
+            self._references[key] = open_samples(self.reference, size, channels, self.samples, arrays)
+        reference = self._references[key]
+        require(
+            arrays or not (reference.arrays and is_image(shape)),
+            f"{reference.name} holds arrays in their own units, but the samples are images.",
+        )
+        return reference
+
+
+def _layout(arrays: ArrayInfo | None) -> tuple[object, ...] | None:
+    """All of `arrays` that decides how a reference is read."""
+    return (arrays.columns, arrays.label_column) if arrays else None

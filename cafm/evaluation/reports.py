@@ -48,14 +48,15 @@ def text_table(rows: Sequence[Row], counts: Collection[str] = ()) -> str:
 
 def spreadsheet(rows: Sequence[Row], counts: Collection[str] = ()) -> bytes:
     """Format rows of one run each as CSV. Text that would run as a formula gets a leading apostrophe."""
-
-    def escaped(cell: Any) -> Any:
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if is_formula else cell
-
     lines = _cells(rows, lambda _, values: values[0], counts)
-    csv.writer(sheet := io.StringIO(), lineterminator="\n").writerows(map(escaped, line) for line in lines)
+    csv.writer(sheet := io.StringIO(), lineterminator="\n").writerows(map(as_cell, line) for line in lines)
     return sheet.getvalue().encode(errors="backslashreplace")
+
+
+def as_cell(value: Any) -> Any:
+    """Keep text from running as a formula in a spreadsheet, by a leading apostrophe."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
 
 
 def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:

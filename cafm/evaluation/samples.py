@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from cafm.core.contracts.data import Cursor, Source
+from cafm.core.contracts.data import AnyCondition, ArrayInfo, Cursor, Source
 from cafm.core.contracts.options import ConditionerOptions, SourceOptions
 from cafm.core.registry import written
 from cafm.evaluation.cache import digest, digest_of_files
 from cafm.evaluation.identity import protocol_of
+from cafm.models.conditions import without_fields
 from cafm.models.model import Model
 from cafm.parallel.share import Share
 from cafm.utils.errors import require
@@ -51,6 +52,7 @@ class Samples(ABC):
     labels: Tensor | None = None  # where they are all in memory
     class_names: Sequence[str] = ()  # of the labels, where they are known
     statistics: Mapping[str, Tensor] = MappingProxyType({})  # means and covariances that their file holds
+    arrays: ArrayInfo | None = None  # set if they are known to be numbers in their own units
 
     @cached_property
     def labelled(self) -> bool:
@@ -103,7 +105,16 @@ class Samples(ABC):
 class GeneratedSamples(Samples):
     """A model's samples, drawn as they are read. It counts non-finite ones, which 8 bits would hide."""
 
-    def __init__(self, model: Model, count: int, seed: int, batch: int | None, as_bytes: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        count: int,
+        seed: int,
+        batch: int | None,
+        as_bytes: bool,
+        conditions: Sequence[AnyCondition] | None = None,
+    ) -> None:
+        self.conditions, self.arrays = conditions, model.arrays
         self.model, self.count, self.batch, self.as_bytes = model, count, batch or model.batch, as_bytes
         self.seed: int = seed
         self.name, self.protocol, self.non_finite = "the model", protocol_of(model), 0
@@ -113,17 +124,17 @@ class GeneratedSamples(Samples):
     def read(self, share: Share) -> Iterator[SampleBatch]:
         """Draw the share's samples, as 8-bit images if `as_bytes`."""
         model = self.model
-        conditions = model.sampling.conditions(model.conditioner, self.count, self.seed)
+        conditions = self.conditions or model.sampling.conditions(model.conditioner, self.count, self.seed)
+        unit = max(1, *map(abs, self.arrays.mean + self.arrays.std)) if self.arrays else 1
         for span in share.spans():
             indices = span or range(1)  # a sharded model needs every rank in every call
             asked = conditions[indices.start : indices.stop]
             x = model.sample_batch(asked, indices, self.seed)
-            finite = x.abs() < 1e15  # the squares of larger values overflow
+            finite = x.abs() / unit < 1e15  # the squares of larger values overflow
             self.non_finite += int((~finite[: len(span)]).flatten(1).any(1).sum())
-            labels = torch.tensor(asked) if self.labelled else None
-            yield SampleBatch(
-                model.sampling.to_bytes(x) if self.as_bytes else x.float().where(finite, 0), labels
-            )
+            labels = torch.tensor(list(map(without_fields, asked))) if self.labelled else None
+            floats = (x if self.arrays else x.float()).where(finite, 0)
+            yield SampleBatch(model.sampling.to_bytes(x) if self.as_bytes else floats, labels)
 
 
 class SourceSamples(Samples):
@@ -133,9 +144,9 @@ class SourceSamples(Samples):
         self.source, self.files, self.class_names = source, files, source.info.class_names
         self.name = shown(SourceOptions(source).name or written(source))
         self.shape, self.count = tuple(source.info.shape), source.info.count or endless
-        self.labelled = bool(source.info.classes)
+        self.labelled, self.arrays = bool(source.info.classes), source.info.arrays
         require(
-            source.info.codec is None,
+            source.info.codec is None and source.info.latents is None,
             f"{self.name} holds latents, but scores need images. Name the image folder, or shards of images.",
         )
         require(

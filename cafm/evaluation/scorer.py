@@ -45,7 +45,9 @@ class Scorer:
         usual = torch.uint8 if is_image(shape) else torch.float32
         self.dtype = reference.dtype if reference.count else usual
         pictures = self.dtype == torch.uint8 and is_image(shape)
-        self.extractor: Extractor = extractor or make("Inception" if pictures else "Identity")
+        self.extractor: Extractor = extractor or make(
+            "Inception" if pictures else "ZScores" if reference.arrays else "Identity"
+        )
         self.name, self.options = type(self.extractor).__name__, ExtractorOptions(self.extractor)
         self.class_names: Sequence[str] = ()  # of the extractor's predictions, where they are known
         if self.options.fit:

@@ -1,55 +1,90 @@
-"""Samples on disk: folders of images, `.npz` files with images or statistics, and shards."""
+"""Samples on disk: shards, folders of images, the results of `cafm sample`, and all else that can be packed."""
 
 import math
 import os
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
-from numpy.lib import format as npy
 
-from cafm.core.contracts.data import Source
+from cafm.core.contracts.data import ArrayInfo, Source
 from cafm.core.registry import make
 from cafm.data import images
-from cafm.data.locate import BUILT_IN, locate, require_present
+from cafm.data.locate import BUILT_IN, is_shard, locate, require_present
+from cafm.data.manifest import NAME, Manifest, is_ours
 from cafm.data.packing import folders
-from cafm.data.packing.arrays import arrays_in
+from cafm.data.packing.arrays import arrays_in, is_array_file
 from cafm.data.packing.classes import number_classes
-from cafm.data.packing.sources import holds_shards
+from cafm.data.packing.items import Item
+from cafm.data.packing.measure import scaling_of_files
+from cafm.data.packing.options import Options
+from cafm.data.packing.sources import holds_shards, is_number_table
+from cafm.data.ranges import FULL
 from cafm.data.workers import default_workers
+from cafm.evaluation.archives import NpzSamples, OtherLayout
+from cafm.evaluation.cache import digest
+from cafm.evaluation.items import ItemSamples, reading_options
 from cafm.evaluation.samples import SampleBatch, Samples, ShardSource, SourceSamples, StreamedSamples
-from cafm.evaluation.sampling.record import ARCHIVE, IMAGES, SamplingRecord
+from cafm.evaluation.sampling.record import ARCHIVE, IMAGES, TABLE, SamplingRecord
 from cafm.evaluation.sampling.record import NAME as RECORD
 from cafm.models import pipelines, torch_files
 from cafm.models.files import MODEL_FILE, runs_in
 from cafm.parallel.share import Share
-from cafm.utils.errors import UsageError, require
-from cafm.utils.pictures import is_image
+from cafm.utils.errors import UsageError, abridged, require
 from cafm.utils.urls import is_url, shown
 
 SampleLocation = str | Path | Sequence[str] | Source
 
-STATISTICS = {
-    "mu": "moments.mean",
-    "sigma": "moments.covariance",
-    "mu_s": "spatial_moments.mean",
-    "sigma_s": "spatial_moments.covariance",
-}
 
-
-def open_samples(what: SampleLocation, size: int | None, channels: int | None, endless: int) -> Samples:
+def open_samples(
+    what: SampleLocation,
+    size: int | None,
+    channels: int | None,
+    endless: int,
+    arrays: ArrayInfo | None = None,
+) -> Samples:
     """Open stored samples, or a source. Of a source without epochs, `endless` samples are taken.
 
-    Image files and shards without a manifest are cropped to `size` and converted to `channels`.
-    Arrays never are.
+    Image files and shards without a manifest are cropped to `size` and converted to `channels`. Arrays are
+    never cropped. With `arrays`, the samples are no images, and a table must have those columns.
     """
+    samples = _open(what, size, channels, endless, arrays)
+    if arrays and samples.count:
+        require(samples.dtype != torch.uint8, f"{samples.name} holds images. Pack its arrays with --raw.")
+        theirs = samples.arrays.columns if samples.arrays else ()
+        require(
+            not (theirs and arrays.columns) or theirs == arrays.columns,
+            f"{samples.name} has the columns {abridged(theirs)}, not {abridged(arrays.columns)}.",
+        )
+        samples.arrays = samples.arrays or arrays
+    return samples
+
+
+def stated_arrays(what: SampleLocation | None) -> ArrayInfo | None:
+    """Return what packed shards, or a folder of drawn samples, say about samples that are no images."""
+    if isinstance(what, Source):
+        return what.info.arrays
+    if not isinstance(what, str | Path) or not os.path.isdir(folder := Path(what).expanduser()):  # noqa: PTH112
+        return None
+    if (record := SamplingRecord.read(folder)) and record.arrays is not None:
+        return ArrayInfo(columns=tuple(record.arrays), label_column=record.label_column)
+    file = folder / NAME
+    manifest = (
+        Manifest.parse(file.read_bytes(), str(file))
+        if file.is_file() and is_ours(file.read_bytes())
+        else None
+    )
+    return manifest.arrays if manifest else None
+
+
+def _open(
+    what: SampleLocation, size: int | None, channels: int | None, endless: int, arrays: ArrayInfo | None
+) -> Samples:
     if isinstance(what, Source):
         return _from_shards(what) if isinstance(what, ShardSource) else SourceSamples(what, endless)
     what = str(what) if isinstance(what, Path) else what
@@ -68,25 +103,40 @@ def open_samples(what: SampleLocation, size: int | None, channels: int | None, e
     elif isinstance(what, str):
         path = Path(what).expanduser()
         require(not _is_run(path), f"{path} is the folder of a run or a study, where samples are needed.")
-        if path.suffix.lower() == ".npz":
-            return NpzSamples(path)
-        if os.path.isdir(path) and not holds_shards(path):  # noqa: PTH112 (a long pattern makes Path raise)
-            record = SamplingRecord.read(path)
-            return (
-                _from_sampling_job(path, record, size, channels)
-                if record
-                else FolderSamples(path, size, channels)
-            )
+        is_folder, is_file = os.path.isdir(path), os.path.isfile(path)  # noqa: PTH112, PTH113 (long patterns)
+        if is_folder and not holds_shards(path):
+            if record := SamplingRecord.read(path):
+                return _from_sampling_job(path, record, size, channels)
+            if not (arrays or arrays_in(path)):
+                return FolderSamples(path, size, channels)
+            return ItemSamples(what, replace(reading_options(what, arrays), channels=channels))
+        if path.suffix.lower() == ".npz" or (is_file and not is_shard(path.name) and path.name != NAME):
+            return _from_file(path, size, channels, arrays)
         require_present(what)
     location, shards = locate(what), partial(make, "Shards", path=what, channels=channels)
     if location.manifest:  # packed shards are never cropped; the scorer compares their size with the samples'
         return _from_shards(shards())
+    if arrays:
+        return ItemSamples(what if isinstance(what, str) else "::".join(what), Options(raw=True))
     if not location.remote:
         with suppress(UsageError):  # any other fault comes up again below
             return _from_shards(shards(size=size))
     return _from_shards(
         shards(size=size, classes=0)
     )  # the labels cannot be numbered, and few scores need them
+
+
+def _from_file(path: Path, size: int | None, channels: int | None, arrays: ArrayInfo | None) -> Samples:
+    """Open an .npz file in ADM's layout, or else any file that `cafm pack` reads."""
+    if path.suffix.lower() == ".npz":
+        with suppress(OtherLayout):
+            samples = NpzSamples(path, as_images=bool(channels))
+            if not (arrays and samples.count):
+                return samples
+    options = replace(reading_options(str(path), arrays), channels=channels)
+    if not (is_array_file(path) or is_number_table(str(path), options)):
+        options = replace(options, size=size)
+    return ItemSamples(str(path), options)
 
 
 def _from_shards(source: ShardSource) -> Samples:
@@ -115,10 +165,16 @@ def _from_sampling_job(
     require(record.format != "grid", f"{folder} holds only a grid. Sample with --format png or --format npz.")
     require(record.finished, f"{folder} is unfinished. Repeat its `cafm sample` command to finish it.")
     samples: Samples
-    if record.format == "npz":
+    if record.format == "csv":
+        options = Options(columns=record.arrays, label_column="none", header="yes", decimal="point")
+        samples = ItemSamples(str(folder / TABLE), options)
+        samples.labels = None if record.labels is None else torch.tensor(record.labels)
+    elif record.arrays is not None:
+        samples = ItemSamples(str(folder / ARCHIVE), Options(raw=True))
+    elif record.format == "npz":
         samples = NpzSamples(folder / ARCHIVE)
     else:
-        samples = FolderSamples(folder / IMAGES, size, channels)
+        samples = FolderSamples(folder / IMAGES, size, channels, drawn=True)
         samples.labels = None if record.labels is None else torch.tensor(record.labels)
     require(
         samples.count == record.count, f"{folder} has {samples.count} samples in place of {record.count}."
@@ -139,9 +195,12 @@ def _require_no_model_output(root: Path, subfolders: set[str]) -> None:
 
 
 class FolderSamples(Samples):
-    """Every image below a folder, with its subfolders as classes."""
+    """Every image below a folder, with its subfolders as classes, or else with those that a table gives to all.
 
-    def __init__(self, folder: Path, size: int | None, channels: int | None) -> None:
+    Black and white are found as `cafm pack` finds them, unless the images were `drawn` by a model.
+    """
+
+    def __init__(self, folder: Path, size: int | None, channels: int | None, drawn: bool = False) -> None:
         try:
             listing = folders.ImageFolder(folder, Path(os.devnull), class_depth=None)
         except UsageError as error:
@@ -149,17 +208,16 @@ class FolderSamples(Samples):
                 f"{folder} holds both training and held-out images. Name one of its parts."
             ) from error
         items = sorted(listing.collection(None).items, key=lambda item: item.name)
-        require(
-            items or not arrays_in(folder),
-            f"{folder} holds IDX files. Make shards of them with: cafm pack {folder} OUT",
-        )
-        require(items, f"{folder} holds no images, shards or model.")
+        require(items, f"{folder} holds no images, shards or model. For .npy files, add --raw.")
         _require_no_model_output(folder, {item.name.rpartition("/")[0] for item in items})
         self.name, self.count, self.size = str(folder), len(items), size
         self.files = [folder / item.name for item in items]
-        if len(classes := [item.label for item in items if item.label is not None]) == len(items):
-            self.class_names, numbers = number_classes(set(classes), None, numbered=False)
-            self.labels = torch.tensor([numbers[name] for name in classes])
+        self.scaling = images.FULL_SCALE if drawn else scaling_of_files(items, images.decode_image, None, 1)
+        if not self._label(items, numbered=False) and not drawn:
+            with suppress(UsageError):  # few scores need classes
+                tabled = listing.collection(None, find_tables=True)
+                by_file = {item.file: item for item in tabled.items}
+                self._label([by_file.get(item.file, item) for item in items], tabled.numbered)
         spread = [self._image(path) for path in self.files[:: math.ceil(self.count / 64)]]
         grey = all(image.mode == "L" for image in spread)
         self.shape = (channels or (1 if grey else 3), spread[0].height, spread[0].width)
@@ -172,6 +230,18 @@ class FolderSamples(Samples):
                 pixels = list(pool.map(self._pixels, self.files[rows.start : rows.stop]))
                 yield self._batch(torch.from_numpy(np.stack(pixels)), rows)
 
+    def digest(self) -> str:
+        """Compute a digest of the files, and of any range that changes their values."""
+        ranges = {kind: bounds for kind, bounds in self.scaling.ranges.items() if bounds != FULL[kind]}
+        return digest(super().digest(), sorted(ranges.items())) if ranges else super().digest()
+
+    def _label(self, items: Sequence[Item], numbered: bool) -> bool:
+        """Take the items' classes if all have one, and tell whether they do."""
+        if len(classes := [item.label for item in items if item.label is not None]) == len(items):
+            self.class_names, numbers = number_classes(set(classes), None, numbered)
+            self.labels = torch.tensor([numbers[name] for name in classes])
+        return self.labels is not None
+
     def _pixels(self, path: Path) -> np.ndarray:
         pixels = images.to_array(self._image(path), self.shape[0])
         require(
@@ -182,89 +252,7 @@ class FolderSamples(Samples):
 
     def _image(self, path: Path) -> images.Image.Image:
         try:
-            image = images.decode_image(path.read_bytes())
+            image = images.decode_image(path.read_bytes(), self.scaling)
             return images.center_crop(image, self.size) if self.size else image
         except images.Unreadable as error:
             raise UsageError(f"{path} cannot be scored: {error}. Remove or replace it.") from error
-
-
-class NpzSamples(Samples):
-    """ADM's layout: samples in `arr_0`, images with channels last; labels in `arr_1`; `mu`, `sigma`, ...
-
-    The samples are streamed, since 50,000 images take 10 GB. Without them, `count` is 0.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.name, self.count, self.shape = path, str(path), 0, ()
-        self.files = [path]
-        with self._errors(), zipfile.ZipFile(path), np.load(path, allow_pickle=False) as arrays:
-            found = {name: arrays[key] for key, name in STATISTICS.items() if key in arrays}
-            self.statistics = {name: torch.from_numpy(x.astype(np.float64)) for name, x in found.items()}
-            require(
-                "arr_0" in arrays or "mu" in arrays,
-                f"{path} has neither samples (arr_0) nor statistics (mu, sigma), but: {', '.join(arrays)}.",
-            )
-            if "arr_0" in arrays:
-                self._read_shape()
-            if "arr_1" in arrays and (labels := arrays["arr_1"]).shape == (self.count,):
-                self.labels = torch.from_numpy(labels.astype(np.int64))
-        shapes = {name: tuple(tensor.shape) for name, tensor in self.statistics.items()}
-        for name in {name.partition(".")[0] for name in shapes}:
-            mean = shapes.get(f"{name}.mean", ())
-            require(
-                len(mean) == 1 and shapes.get(f"{name}.covariance") == (*mean, *mean),
-                f"{path} needs each mean (mu) as a vector, with a square covariance (sigma) of its size.",
-            )
-
-    def read(self, share: Share) -> Iterator[SampleBatch]:
-        """Read the share's rows of `arr_0`, with images turned to channels first."""
-        with self._errors(), self._opened() as (file, shape, dtype):
-            start, each = file.tell(), math.prod(shape[1:]) * dtype.itemsize
-            for span in share.spans():
-                rows = span or range(1)
-                file.seek(start + rows.start * each)
-                array = np.frombuffer(file.read(len(rows) * each), dtype).reshape(len(rows), *shape[1:])
-                x = torch.from_numpy(array.astype(np.uint8 if dtype == np.uint8 else np.float32))
-                x = x.permute(0, 3, 1, 2) if self.channels_last else x.reshape(len(x), *self.shape)
-                yield self._batch(x, rows)
-
-    def _read_shape(self) -> None:
-        with self._opened() as (_, shape, dtype):
-            require(
-                len(shape) >= 2 and (dtype == np.uint8 or dtype.kind == "f"),
-                f"arr_0 in {self.path} is {dtype} {shape}, not uint8 images (N, H, W, 3) or floats.",
-            )
-        require(shape[0], f"{self.path} holds no samples.")
-        self.count, self.shape = shape[0], shape[1:]
-        self.channels_last = len(shape) == 4 and is_image(shape[:0:-1])
-        require(
-            dtype == np.uint8 or not (self.channels_last or is_image(self.shape)),
-            f"{self.path} holds images as floats, whose range is unknown. "
-            f"Save them as uint8, or make shards with: cafm pack {self.path} OUT",
-        )
-        if self.channels_last:
-            self.shape = (shape[3], *shape[1:3])
-        elif dtype == np.uint8 and len(shape) == 3:
-            self.shape = (1, *self.shape)
-
-    @contextmanager
-    def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype]]:
-        """The array of samples as a file at its first value, with its shape and type."""
-        with zipfile.ZipFile(self.path) as archive, archive.open("arr_0.npy") as file:
-            header = (
-                npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            )
-            shape, fortran, dtype = header(file)
-            require(
-                not fortran, f"arr_0 in {self.path} is in Fortran order. Save np.ascontiguousarray of it."
-            )
-            yield file, shape, dtype
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, KeyError) as error:
-            raise UsageError(
-                f"{self.path} is cut, damaged or not an .npz file of numbers ({error})."
-            ) from error

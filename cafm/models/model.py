@@ -1,7 +1,7 @@
 """A trained generator with everything needed to sample from it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,18 +10,20 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.core.contracts.data import Codec, Condition, Conditioner
+from cafm.core.contracts.data import AnyCondition, ArrayInfo, Codec, Conditioner, Field
 from cafm.core.contracts.options import CodecOptions, ConditionerOptions, NetworkOptions
 from cafm.core.generator import Generator
 from cafm.core.registry import make, written
+from cafm.models.conditions import listed, raw_fields, with_fields
 from cafm.models.guidance import GuidedField
 from cafm.models.noise import Noise
 from cafm.models.sampling import Sampling
-from cafm.utils.errors import UsageError, require
+from cafm.utils.errors import require
+from cafm.utils.pictures import is_image
 from cafm.utils.precision import arithmetic
 from cafm.utils.threads import forward_work, threads_for
 
-Conditions = Condition | Sequence[Condition] | Tensor | TensorDict
+Conditions = AnyCondition | Sequence[AnyCondition] | Tensor | TensorDict
 
 
 @dataclass
@@ -35,7 +37,8 @@ class Model:
     sampling: the sampler, the guidance and the other choices of `Sampling`.
 
     A condition is a class number, a class name, a prompt, or None for the empty condition. Several are given as
-    a sequence, as a tensor of class numbers, or as the TensorDict that `condition` returns.
+    a sequence, as a tensor of class numbers, or as the TensorDict that `condition` returns. If the model has
+    `fields`, a condition is a dictionary of one sample's, with any class as "label" or prompt as "text".
     """
 
     generator: Generator
@@ -69,6 +72,21 @@ class Model:
         """The shape of one decoded sample, such as (3, 256, 256)."""
         with torch.no_grad():
             return tuple(self.decoder.decode(torch.zeros(1, *self.shape, device=self.device)).shape[1:])
+
+    @property
+    def arrays(self) -> ArrayInfo | None:
+        """A table's columns and the channels' statistics, if the samples are numbers in their own units."""
+        return CodecOptions(self.codec).arrays
+
+    @property
+    def draws_images(self) -> bool:
+        """Whether the samples are pictures."""
+        return not self.arrays and is_image(self.sample_shape)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        """The further members, such as a mask, that each sample's condition needs."""
+        return ConditionerOptions(self.conditioner).fields
 
     def to(self, device: torch.device | str) -> "Model":
         """Move the weights to `device`, in place, and return the model."""
@@ -141,6 +159,7 @@ class Model:
         seed: int = 0,
         batch: int | None = None,
         noise: Tensor | None = None,
+        fields: Mapping[str, Any] | None = None,
     ) -> Tensor:
         """Draw one sample for each condition, and return them decoded as (N, *sample_shape) on `device`.
 
@@ -150,8 +169,11 @@ class Model:
         batch: how many samples go through the network at once.
         noise: (N, *shape), standard normal, to start from. One condition then serves all N. `seed` still gives
             the noise that a stochastic sampler adds on the way.
+        fields: for a model that takes fields, each as (N, ...), as in a batch of its data.
         """
-        conditions: Any = condition if isinstance(condition, TensorDict) else _listed(condition)
+        if fields is not None:
+            condition = with_fields(self.conditioner, condition, fields)
+        conditions: Any = condition if isinstance(condition, TensorDict) else listed(condition)
         if noise is not None:
             noise = torch.as_tensor(noise)
             require(
@@ -184,7 +206,7 @@ class Model:
         elif isinstance(conditions, TensorDict):
             condition, empty = self.condition(conditions), self.condition(None).expand(len(conditions))
         else:  # prompts are then padded alike, so every rank of a sharded model makes the same calls
-            both = self.condition([*_listed(conditions), None])
+            both = self.condition([*listed(conditions), None])
             condition, empty = both[:-1], both[-1:].expand(len(both) - 1)
         if offload := ConditionerOptions(self.conditioner).offload:
             offload()
@@ -204,26 +226,9 @@ class Model:
         """Turn N conditions into the TensorDict of batch size N that `generator` takes, on `device`."""
         if isinstance(conditions, TensorDict):
             return conditions.to(self.device)
-        values = _listed(conditions)
+        values = listed(conditions)
         drop = torch.tensor([value is None for value in values], device=self.device)
-        return self.conditioner(self.conditioner.parse(values), drop)
-
-
-def _listed(conditions: Any) -> list[Condition]:
-    """Return one condition or several as a list of Python values."""
-    given = _as_python(conditions)
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    values = list(map(_as_python, given)) if several else [given]
-    for value in values:
-        if not isinstance(value, Condition):
-            raise UsageError(
-                f"A condition is a class as an int, a name, a prompt or None, not {value!r:.40}."
-            )
-    return values
-
-
-def _as_python(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+        return self.conditioner(raw_fields(self.conditioner, values, self.any_size), drop)
 
 
 @contextmanager

@@ -21,7 +21,6 @@ from cafm.training.logs import read_metrics
 from cafm.training.previews import preview_count, real_picture
 from cafm.utils.errors import UsageError, suggest
 from cafm.utils.files import read_text
-from cafm.utils.pictures import is_image
 
 TABLE, CURVES, SAMPLES = "results.txt", "curves.png", "samples.png"
 REPORT_FILES = (RESULTS_FILE, TABLE, CURVES, SAMPLES)
@@ -88,7 +87,7 @@ def report(
     }
     if previews := _previews(groups):
         count = first.execution.previews or preview_count(first.data, device)
-        real = {"real": real_picture(first.data, count)} if is_image(first.data.info.shape) else {}
+        real = {"real": real_picture(first.data, count)} if first.data.has_images else {}
         files[SAMPLES] = reports.plot_pictures(real | previews)
     reports.write_report(reports.report_files(folder, "study", REPORT_FILES, begun=True), files, "this study")
 

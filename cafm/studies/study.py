@@ -111,7 +111,7 @@ def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | Non
     if not (first.evaluation and (held_out := plan.study.held_out_for(first.evaluation.reference))):
         return None
     try:
-        return first.evaluation.score_data(held_out, world.device)
+        return first.evaluation.score_data(held_out, world.device, arrays=first.data.arrays)
     except UsageError as error:
         raise UsageError(
             f"Study.held_out cannot be scored against REFERENCE. Change it, or set it to None.\n({error.message})"

@@ -24,6 +24,7 @@ from cafm.training.compatibility import check_combination, check_optimizers
 from cafm.training.data import Data
 from cafm.training.lora import Lora, adapt
 from cafm.training.settings import Execution, Optimizer, Run
+from cafm.training.standardizing import standardize
 from cafm.training.stateful import is_adaptive
 from cafm.training.updates import count_updates
 from cafm.utils.errors import UsageError, require
@@ -107,6 +108,7 @@ def assemble(
             start = None
         inheritance.inherit_parts(config, start, resumed)
         data: Data = gin.get_configurable("Data")()
+        standardize(data, start, resumed)
         inheritance.record_inferred(config, data.codec)
         inheritance.inherit_times(config, start, data.shape)
         if data.info.count and Key("", "epoch", "steps") not in config.bindings:

@@ -82,7 +82,8 @@ def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
     inputs.add(DATA, data.info.digest, *_locations(data.source))
     inputs.class_names = list(data.info.class_names) if data.conditioner.classes else None
     if evaluation := experiment.evaluation:
-        inputs.add(REFERENCE, evaluation.reference_digest(tuple(data.info.shape)), "Evaluation.reference")
+        found = evaluation.reference_digest(tuple(data.info.shape), data.arrays)
+        inputs.add(REFERENCE, found, "Evaluation.reference")
 
     def add_files() -> Inputs:
         for part in (data.codec, data.conditioner):

@@ -19,6 +19,7 @@ from cafm.core.network import StagedNetwork
 from cafm.core.state_dicts import allocate, cast
 from cafm.derivatives import attention
 from cafm.derivatives.staged import prepare
+from cafm.models.conditions import blank_examples, raw_fields
 from cafm.parallel.layout import ranks_in_a_copy
 from cafm.training.checkpoints import FILE_BYTES
 from cafm.training.costs import parameter_count
@@ -84,7 +85,7 @@ def example_condition(conditioner: Conditioner, count: int, device: torch.device
     if placeholder := ConditionerOptions(conditioner).placeholder:
         return placeholder(count).to(device)
     drop = torch.zeros(count, dtype=torch.bool, device=device)
-    return conditioner(conditioner.parse(conditioner.examples(count)), drop)
+    return conditioner(raw_fields(conditioner, blank_examples(conditioner, count)), drop)
 
 
 def _persistent_values(experiment: Experiment) -> int:

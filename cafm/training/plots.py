@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor, nn
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 from cafm.core.contracts.data import Condition
 from cafm.core.generator import interpolate
 from cafm.core.registry import spec_of
+from cafm.evaluation.array_plots import rendered
 from cafm.models.guidance import GuidedField
 from cafm.models.model import Model
 
@@ -30,7 +29,7 @@ def scatter(real: Tensor, generated: Tensor, step: int) -> Image.Image:
     for points, color, label in ((real, "silver", "data"), (generated, "tab:blue", "generated")):
         axes.scatter(points.flatten(1)[:, 0], points.flatten(1)[:, 1], s=2, color=color, label=label)
     axes.legend(loc="upper right", markerscale=4, fontsize="small")
-    return _rendered(figure)
+    return rendered(figure)
 
 
 @torch.no_grad()
@@ -68,7 +67,7 @@ def flow_in_one_dimension(
     histogram.hist(generated.numpy(), edges.numpy(), density=True, histtype="step", label="generated")
     histogram.set(title="samples", yticks=[])
     histogram.legend(fontsize="small")
-    return _rendered(figure)
+    return rendered(figure)
 
 
 def _trajectories(model: Model, conditions: Sequence[Condition]) -> dict[float, Tensor]:
@@ -98,9 +97,3 @@ def _potential(model: Model, discriminator: nn.Module, positions: Tensor, times:
     else:
         values = discriminator(*inputs)
     return values.view(len(positions), len(times)).cpu()
-
-
-def _rendered(figure: Figure) -> Image.Image:
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

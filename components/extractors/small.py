@@ -1,16 +1,20 @@
 """Extractors that need no download."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 import cafm
+from cafm.data.statistics import ArrayStatistics
 from cafm.evaluation import cache
 from cafm.evaluation.samples import Samples
+from cafm.parallel.share import Share
 from cafm.utils.errors import require
 from cafm.utils.precision import CPU, arithmetic
 from cafm.utils.randomness import seeded
@@ -29,11 +33,55 @@ class Identity:
 
 @cafm.register("extractor")
 @dataclass
+class ZScores:
+    """Tables and arrays, with each channel standardised by the reference, so that all count alike.
+
+    A sample with more than `features` values is reduced to that many by a fixed random projection.
+    """
+
+    features: int = 512
+    metrics = ("Frechet", "PrecisionRecall")
+
+    def fit(self, reference: Samples) -> None:
+        """Measure the reference's channels."""
+        require(self.features >= 1, "ZScores.features must be at least 1.")
+        self.standardize = _Standardizer(reference)
+        count, random = math.prod(reference.shape), np.random.RandomState(0)
+        self.order = torch.from_numpy(random.permutation(count))
+        self.signs = torch.from_numpy(random.choice([-1, 1], count)).float()
+        self.digest = cache.digest(self, self.standardize.mean.float(), self.standardize.std.float())
+
+    def __call__(self, samples: Tensor) -> dict[str, Tensor]:
+        require(hasattr(self, "order"), "ZScores has not been fitted. Use it through an Evaluation.")
+        x = self.standardize(samples).flatten(1)
+        if x.shape[1] > self.features:  # sums of values with random signs keep distances on average
+            x = x[:, self.order.to(x.device)] * self.signs.to(x.device)
+            x = functional.pad(x, (0, -x.shape[1] % self.features)).view(len(x), -1, self.features).sum(1)
+        return {"vectors": x}
+
+
+class _Standardizer:
+    """Maps samples to (x − mean) / std with the reference's statistics, in float32 and with channels first."""
+
+    def __init__(self, reference: Samples) -> None:
+        batches = reference.read(Share(reference.count, min(reference.count, reference.batch)))
+        statistics = ArrayStatistics(batch.x.numpy() for batch in batches)
+        self.axis = 0 if len(reference.shape) == 1 else statistics.channel_axis()
+        self.mean, self.std = map(torch.from_numpy, statistics.by_channel(self.axis))
+
+    def __call__(self, samples: Tensor) -> Tensor:
+        x = samples[..., None] if self.axis is None else samples.movedim(self.axis + 1, -1)
+        x = (x - self.mean.to(x.device)) / self.std.where(self.std > 0, 1).to(x.device)
+        return x.float().movedim(-1, 1)
+
+
+@cafm.register("extractor")
+@dataclass
 class Classifier:
     """The last hidden layer of a small network, trained on up to `examples` of the labelled reference.
 
     Training takes seconds, always gives the same weights on one machine, and is cached by the data's content.
-    Images are first reduced to at most `size` pixels a side.
+    Images are first reduced to at most `size` pixels a side, and other arrays are standardised.
     """
 
     features: int = 64
@@ -55,6 +103,8 @@ class Classifier:
         )
         places = (file.parts[-2:] for file in reference.files)  # an image's class is in its path
         key = cache.digest(self, reference.digest(), reference.labels, *places)
+        self.standardize = _Standardizer(reference) if reference.arrays else _floats
+        key = cache.digest(key, "standardised") if reference.arrays else key
         blank = self._downscaled(torch.zeros(1, *reference.shape))
         with seeded(CPU, "classifier"):
             if reference.cacheable and (stored := cache.load(key)):
@@ -80,7 +130,7 @@ class Classifier:
         return {"vectors": vectors, "logits": logits, "predictions": logits.argmax(1)}
 
     def _downscaled(self, samples: Tensor) -> Tensor:
-        x = _floats(samples)
+        x = self.standardize(samples)
         if x.ndim != 4:
             return x.flatten(1)
         if max(x.shape[2:]) > self.size:

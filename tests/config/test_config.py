@@ -166,7 +166,8 @@ COMPLETE = sorted(
 
 @pytest.mark.parametrize("file", COMPLETE)
 def test_every_shipped_file_builds_at_full_size(file, request):
-    config = Config.load([file])
+    takes_any_shape = file.startswith(("small/table/", "small/arrays/"))  # and so cannot do without DATA
+    config = Config.load([file], ["DATA=digits"] if takes_any_shape else [])
     if "%INIT" in {
         repr(binding.value) for key, binding in config.bindings.items() if key.parameter == "network"
     }:

@@ -111,8 +111,6 @@ def test_bad_input_gets_a_message_naming_the_file(tmp_path):
     np.savez(tmp_path / "half.npz", mu=np.zeros(3))
     np.savez(tmp_path / "nan.npz", np.full((9, 2), np.nan))
     np.savez(tmp_path / "none.npz", np.zeros((0, 2)))
-    np.savez(tmp_path / "floats.npz", np.zeros((9, 3, 4, 4)))
-    np.savez(tmp_path / "last.npz", np.zeros((9, 4, 4, 3)))
     for folder, name in {"empty": "notes.txt", "broken": "a.png", "run": "config.gin"}.items():
         (tmp_path / folder).mkdir()
         (tmp_path / folder / name).write_text("x")
@@ -120,12 +118,10 @@ def test_bad_input_gets_a_message_naming_the_file(tmp_path):
         "cut.npz": "cut, damaged",
         "objects.npz": "not uint8 images",
         "pickled.npz": "not an .npz file of numbers",
-        "other.npz": "neither samples",
+        "other.npz": "holds no images",
         "half.npz": "square covariance",
         "nan.npz": "not all finite",
         "none.npz": "no samples",
-        "floats.npz": "images as floats",
-        "last.npz": "images as floats",
         "empty": "no images",
         "broken": "cannot be scored",
         "run": "folder of a run",

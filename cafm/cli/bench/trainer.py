@@ -14,6 +14,7 @@ from cafm.cli.bench.measure import extra_bytes
 from cafm.config.config import Config
 from cafm.core.contracts.training import Batch
 from cafm.core.state_dicts import plain_name
+from cafm.models.conditions import blank_examples
 from cafm.parallel.world import World, default_device
 from cafm.training.experiment import assemble
 from cafm.training.trainer import Trainer
@@ -75,7 +76,9 @@ class BenchTrainer:
         with seeded(self.device, "bench"):
             x, noise = torch.randn(2, batch, *experiment.data.shape, device=self.device).to(trainer.dtype)
             t = torch.rand(batch, device=self.device).to(trainer.dtype)
-            self.batch = Batch(x, noise, t, trainer.model.condition(trainer.data.conditioner.examples(batch)))
+            self.batch = Batch(
+                x, noise, t, trainer.model.condition(blank_examples(trainer.data.conditioner, batch))
+            )
             if first:
                 for player in trainer.players.values():
                     perturbed(player.model, std=0.01)

@@ -13,7 +13,17 @@ from cafm.cli.options.scoring import add_scoring_arguments, evaluation_of
 from cafm.utils.errors import require
 from cafm.utils.files import remove_partial_files
 
-FOR_MODELS = ("count", "guidance", "interpolant", "protocol", "sampler", "steps", "shift", *SAMPLING_OPTIONS)
+FOR_MODELS = (
+    "count",
+    "conditions",
+    "guidance",
+    "interpolant",
+    "protocol",
+    "sampler",
+    "steps",
+    "shift",
+    *SAMPLING_OPTIONS,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--size", type=positive, metavar="N", help="crop stored images to N×N first, as ADM does"
     )
     parser.add_argument(
+        "--raw", action="store_true", help="two files of arrays hold no images, as for `cafm pack`"
+    )
+    parser.add_argument(
         "--json", action="store_true", help="print the scores and how they were measured as JSON"
     )
     parser.add_argument("--out", type=user_path, metavar="FILE", help="also write that JSON to a file")
@@ -36,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     """Score a model or stored samples, and print the scores."""
+    from cafm.core.contracts.data import ArrayInfo
     from cafm.evaluation.reports import require_replaceable
     from cafm.evaluation.scores import Scores
     from cafm.evaluation.stored import is_model
@@ -61,7 +75,8 @@ def run(options: argparse.Namespace) -> None:
                     f"--{name.replace('_', '-')} is for models, but there is no run or checkpoint at "
                     f"{shown(options.what)}.",
                 )
-            scores = evaluation.score_data(options.what, device, options.size, real=False)
+            arrays = ArrayInfo() if options.raw else None
+            scores = evaluation.score_data(options.what, device, options.size, real=False, arrays=arrays)
         if not world.first:
             return
         print(json.dumps(scores.to_json(), indent=2) if options.json else scores.to_text())

@@ -5,6 +5,7 @@ Repeating a command resumes it. For several GPUs: torchrun --nproc-per-node=8 -m
 """
 
 import argparse
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cafm.cli.options import positive, user_path
@@ -12,7 +13,7 @@ from cafm.cli.options.model import add_model_arguments, chosen_device, guided, l
 from cafm.utils.errors import counted, require
 
 if TYPE_CHECKING:
-    from cafm.core.contracts.data import Condition
+    from cafm.core.contracts.data import AnyCondition, Condition
     from cafm.models.model import Model
 
 
@@ -29,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--format",
-        choices=["grid", "png", "npz"],
-        help="grid.png alone, or with PNG files (the default), or with ADM's samples.npz",
+        choices=["grid", "png", "npz", "csv"],
+        help="grid.png alone, or with PNG files (the default for images), samples.npz, or samples.csv for a table",
     )
     add(
         "--size",
@@ -57,6 +58,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="GenEval's evaluation_metadata.jsonl, or an expanded one",
     )
     add("--dpg", type=user_path, metavar="FOLDER", help="DPG-Bench's folder of prompts")
+    add(
+        "--conditions",
+        metavar="DATA",
+        help="the class or caption, and the fields, of each sample of this data",
+    )
+    parser.add_argument(
+        "--field",
+        metavar="NAME=VALUE",
+        help="a field that the model takes: a file, a folder with one for each sample, or numbers",
+        **several,
+    )
 
     add_model_arguments(parser)
 
@@ -84,7 +96,7 @@ def run(options: argparse.Namespace) -> None:
         require(not options.dpg or model.shape[-1] == model.shape[-2], "DPG-Bench needs square images.")
         if benchmark:
             listed = [prompt for prompt in benchmark.prompts for _ in range(PER_PROMPT)]
-        conditions = _conditions(model, options, listed)
+        conditions = _all_conditions(model, options, listed)
         result = write_samples(
             model, options.out, conditions, world, options.format, options.seed, options.batch
         )
@@ -94,14 +106,38 @@ def run(options: argparse.Namespace) -> None:
             print(f"{counted(len(conditions), 'sample')}: {result}")
 
 
-def _conditions(model: "Model", options: argparse.Namespace, listed: list[str]) -> list["Condition"]:
+def _all_conditions(
+    model: "Model", options: argparse.Namespace, listed: list[str]
+) -> Sequence["AnyCondition"]:
+    """The condition of each sample, with any fields."""
+    from cafm.evaluation.conditions import DataConditions, GivenConditions, GivenFields
+
+    if options.conditions:
+        require(not options.field, "--conditions brings its own fields. Leave --field out.")
+        return DataConditions(options.conditions, model, options.count)
+    if not (options.field or model.fields):
+        return _conditions(model, options, listed, options.count)
+    given = GivenFields(options.field or (), model)
+    missing = ", ".join(name for name in model.fields if name not in given.values)
+    require(not missing, f"This model needs fields: {missing}. Give --field NAME=FILE, or --conditions DATA.")
+    require(
+        options.classes or not model.conditioner.classes,
+        "This model needs a class beside the fields. Give --class, with one for all samples or one for each.",
+    )
+    count = options.count or (given.count if given.count > 1 else None)
+    return GivenConditions(_conditions(model, options, listed, count), given)
+
+
+def _conditions(
+    model: "Model", options: argparse.Namespace, listed: list[str], count: int | None
+) -> list["Condition"]:
     """The class or prompt of each sample. `listed` are the prompts that came from a file."""
     from cafm.core.contracts.options import ConditionerOptions
 
     asked, classes = listed or options.prompt or options.classes, model.conditioner.classes
     takes_prompts = ConditionerOptions(model.conditioner).takes_prompts
     if not asked:
-        count = options.count or (8 * classes if 3 < classes <= 20 else 64)
+        count = count or (8 * classes if 3 < classes <= 20 else 64)
         return model.sampling.conditions(model.conditioner, count, options.seed)
     require(
         not (options.prompt and classes and takes_prompts is False),
@@ -111,4 +147,4 @@ def _conditions(model: "Model", options: argparse.Namespace, listed: list[str]) 
         require(all(name.isdecimal() for name in asked), "This model takes text. Use --prompt.")
         asked = [int(name) for name in asked]
     model.conditioner.parse(asked)  # a misspelt class is reported even if its turn never comes
-    return [asked[i % len(asked)] for i in range(options.count or len(listed) or 8 * len(asked))]
+    return [asked[i % len(asked)] for i in range(count or len(listed) or 8 * len(asked))]

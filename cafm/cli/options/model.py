@@ -113,7 +113,7 @@ def guided(model: "Model", scale: float | None) -> "Model":
     """Return the model with this guidance scale, or with its own if `scale` is None."""
     if scale is None:
         return model
-    conditional = model.conditioner.examples(1) != [None]
+    conditional = model.fields or model.conditioner.examples(1) != [None]
     require(scale == 1 or conditional, "This model is unconditional, so it cannot be guided.")
     return model.with_sampling(guidance=scale)
 

@@ -31,12 +31,17 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
         "--reference",
         required=True,
         metavar="REF",
-        help="real data: images, shards, digits, or an .npz with images or with mu and sigma",
+        help="real data: shards, digits, anything that `cafm pack` reads, or an .npz with mu and sigma",
+    )
+    parser.add_argument(
+        "--conditions",
+        metavar="DATA",
+        help="draw samples for this data's classes, captions and fields (default for fields: the reference's)",
     )
     parser.add_argument(
         "--extractor",
         metavar="NAME[=WEIGHTS]",
-        help="Inception (the default for images), DINOv2, Classifier or Identity; e.g. Inception=weights.pth",
+        help="Inception (the default for images), DINOv2, Classifier, ZScores or Identity; e.g. Inception=weights.pth",
     )
     parser.add_argument(
         "--metrics",
@@ -78,6 +83,7 @@ def evaluation_of(options: argparse.Namespace) -> "Evaluation":
         reference=options.reference,
         extractor=extractor,
         metrics=metrics or None,
+        conditions=options.conditions,
         seed=options.seed,
         batch=options.batch,
         **given,

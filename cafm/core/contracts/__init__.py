@@ -30,5 +30,5 @@ KINDS: dict[str, type] = {
 SUPPLIED: dict[str, tuple[str, ...]] = {
     "network": ("shape", "classes", "output", "target_time"),
     "formulation": ("build",),
-    "conditioner": ("classes", "class_names", "empty_classes"),
+    "conditioner": ("classes", "class_names", "empty_classes", "fields"),
 }

@@ -39,6 +39,7 @@ class ArrayInfo:
     columns: tuple[str, ...] = ()  # a table's header, without `label_column`
     label_column: str | None = None
     whole: tuple[int, ...] = ()  # the places of the columns that hold only whole numbers
+    label_place: int = 0  # how many of the columns precede `label_column`
 
     @property
     def dtype(self) -> str:

@@ -7,6 +7,7 @@ these classes only, as in `NetworkOptions(network).prediction`. `cafm.check` tes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from cafm.core.contracts.data import ArrayInfo, Field
 from cafm.core.contracts.flow import Prediction
 
 Method = Callable[..., Any] | None
@@ -176,12 +177,18 @@ class CodecOptions(EncoderOptions):
     flip: whether `compress` also stores mirror images.
     with_decoder(name): the same codec, decoding with another autoencoder.
     digest: identifies its weights in samples and scores.
+    arrays: an `ArrayInfo`, if decoded samples are numbers in their own units and no images.
+    fit(arrays): called first, with the `ArrayInfo` of the run's data.
+    for_arrays: the name of the codec that takes its place for data that is no images.
     """
 
     adopt: Method = None
     compress_and_encode: Method = None
     flip: bool = True
     with_decoder: Method = None
+    arrays: ArrayInfo | None = None
+    fit: Method = None
+    for_arrays: str | None = None
     digest: str | None = None
 
 
@@ -190,6 +197,7 @@ class ConditionerOptions(EncoderOptions):
 
     class_names: the names of its classes.
     drawn_classes: the classes that are sampled unless the user asks for others; by default, all.
+    fields: the `fields` that its constructor received, if it uses them.
     takes_prompts: whether text is a prompt, and not the name of a class.
     placeholder(count): its largest condition, made without any weights, for estimates of memory.
     padded(condition): the condition in one of few shapes, for compiled training.
@@ -198,6 +206,7 @@ class ConditionerOptions(EncoderOptions):
 
     class_names: Sequence[str] = ()
     drawn_classes: Sequence[int] | None = None
+    fields: Mapping[str, Field] = {}
     takes_prompts: bool | None = None
     placeholder: Method = None
     padded: Method = None

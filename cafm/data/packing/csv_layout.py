@@ -72,7 +72,7 @@ def find_layout(path: Path, has_header: bool | None) -> CsvLayout:
     rows = list(islice(_rows(path, delimiter), PROBED_ROWS))
     require(rows, f"{path} is empty.")
     widths = Counter(len(cells) for _, cells in rows if any(map(readings, cells)))
-    require(widths, f"{path} holds no numbers that are separated by commas, semicolons or tabs.")
+    require(widths, f"{path} has no rows of numbers that are separated by commas, semicolons or tabs.")
     width = max(widths, key=lambda each: (widths[each], each))
     start = next(place for place, (_, cells) in enumerate(rows) if len(cells) >= width)
     (line, first), below = rows[start], [cells for _, cells in rows[start + 1 :]]
@@ -114,10 +114,13 @@ def _rows(path: Path, delimiter: str) -> Iterator[Row]:
 
 def _fit(path: Path, delimiter: str) -> float:
     """Rate a delimiter by the share of the characters that it puts into numbers."""
-    cells = []
+    rows = []
     with suppress(UsageError):  # quotes make no sense with the wrong delimiter
         for _, row in islice(_rows(path, delimiter), PROBED_ROWS):
-            cells += row[:1000]
+            rows.append(row[:1000])
+    cells = [cell for row in rows for cell in row]
+    if len(cells) == len(rows) and rows and "," in rows[0][0]:
+        return 0  # only a header without a comma tells one column with decimal commas from two columns
     return sum(len(cell) + 1 for cell in cells if readings(cell)) / max(1, sum(len(c) + 1 for c in cells))
 
 

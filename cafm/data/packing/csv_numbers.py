@@ -32,12 +32,13 @@ def open_numbers(path: Path, scratch: Path, options: Options, finder: FieldFinde
     table = NumberTable(layout, options, finder)
     label = None if table.label is None else layout.names[table.label]
     columns = tuple(layout.names[place] for place in table.places)
+    before = sum(place < (table.label or 0) for place in table.places)
     return ItemSource(
         table.items(scratch / "rows"),
         _decode_row,
         (len(columns),),
         scaling=Scaling(),
-        arrays=ArrayInfo(columns=columns, label_column=label),
+        arrays=ArrayInfo(columns=columns, label_column=label, label_place=before),
     )
 
 
@@ -60,6 +61,10 @@ class NumberTable:
         others = [p for p in range(len(self.names)) if p not in (numbering, self.label, *self.further)]
         self.places = chosen or others
         self._check_names()
+        if numbering is not None and not chosen:
+            log.info(
+                "The first column of %s has no name. It is taken for row numbers, and left out.", self.path
+            )
         self.mark = MARKS.get(options.decimal or "") or layout.decimal_mark(self.places + self.further)
 
     def items(self, file: Path) -> Iterator[Item]:
@@ -98,9 +103,6 @@ class NumberTable:
             )
         name, count = Counter(self.names[place] for place in used).most_common(1)[0]
         require(count == 1, f"{self.path} has two columns named {name!r}. Rename one.")
-        if unused := sorted(set(range(len(self.names))) - set(used)):
-            names = (self.names[place] or f"column {place + 1}, which has no name" for place in unused)
-            log.info("These columns of %s are left out: %s.", self.path, abridged(names, 12))
 
     def _label(self, line: int, cells: Sequence[str]) -> str | None:
         if self.label is None:

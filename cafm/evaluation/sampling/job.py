@@ -6,23 +6,27 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from cafm.core.contracts.data import Condition
+from cafm.core.contracts.data import AnyCondition, ArrayInfo, Condition
 from cafm.core.contracts.options import ConditionerOptions
 from cafm.evaluation.cache import digest
+from cafm.evaluation.conditions import LazyConditions
 from cafm.evaluation.identity import DECODER_WEIGHTS, has_digest, model_digest, parts_of, protocol_of
 from cafm.evaluation.sampling.record import GRID, NAME, Format, SamplingRecord
 from cafm.evaluation.sampling.stores import ArchiveStore, ImageStore, Store
+from cafm.evaluation.sampling.table import TableStore, table_columns
+from cafm.models.conditions import without_fields
 from cafm.models.model import Model
 from cafm.parallel.lock import exclusive
 from cafm.parallel.share import Share, progress
 from cafm.parallel.world import World
 from cafm.utils.errors import require
 from cafm.utils.files import remove_partial_files, replacing, write_text
-from cafm.utils.pictures import grid, is_image
+from cafm.utils.pictures import grid
 
 PROMPTS = "prompts.jsonl"
 GRID_SAMPLES = 100  # shown of a larger job
 MAX_GRID_SAMPLES = 4096
+PLOTTED_ROWS = 2000  # of a table
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,7 @@ log = logging.getLogger(__name__)
 def write_samples(
     model: Model,
     folder: Path,
-    conditions: Sequence[Condition],
+    conditions: Sequence[AnyCondition],
     world: World,
     format: Format | None = None,
     seed: int = 0,
@@ -40,37 +44,55 @@ def write_samples(
 
     Repeating a call draws only the samples that the folder lacks.
     """
-    images, count = is_image(model.sample_shape), len(conditions)
-    format = format or ("png" if images else "npz")
-    require(images or format == "npz", "This model's samples are not images. Use --format npz.")
+    images, arrays, count = model.draws_images, model.arrays, len(conditions)
+    format = format or ("png" if images else "csv" if arrays and arrays.columns else "npz")
+    rows = arrays is not None and len(model.sample_shape) == 1
+    require(rows or format != "csv", "This model's samples are no rows of a table. Leave --format out.")
+    require(images or format in ("npz", "csv"), "This model's samples are not images. Use --format npz.")
     require(
         format != "grid" or count <= MAX_GRID_SAMPLES,
         f"A grid holds at most {MAX_GRID_SAMPLES:,} samples. Use --format png or --format npz.",
     )
-    labels = model.conditioner.parse(conditions).get("label", None) if model.conditioner.classes else None
+    if isinstance(conditions, LazyConditions):
+        usual, content = conditions.usual, conditions.digest
+    else:
+        require(not model.fields, "Give the fields of a job's samples as `LazyConditions`.")
+        usual, content = list(map(without_fields, conditions)), None
+    labels = model.conditioner.parse(usual).get("label", None) if model.conditioner.classes else None
     record = SamplingRecord(
         model=model_digest(model),
         format=format,
         count=count,
         seed=seed,
-        protocol=protocol_of(model) | _chosen_labels(model, conditions, seed),
-        conditions=digest(*conditions) if labels is None else digest(labels),
+        protocol=protocol_of(model) | _chosen_labels(model, usual, content, seed),
+        conditions=content or (digest(*usual) if labels is None else digest(labels)),
         labels=None if labels is None else labels.tolist(),
         class_names=list(ConditionerOptions(model.conditioner).class_names),
         parts=parts_of(model),
+        arrays=list(table_columns(arrays, *model.sample_shape) if format == "csv" else arrays.columns)
+        if arrays
+        else None,
+        label_column=arrays.label_column if arrays else None,
     )
     store = ImageStore(folder, record) if format == "png" else ArchiveStore(folder, record)
+    if arrays and format == "csv":
+        numbers = [name for name, field in model.fields.items() if not field["shape"]]
+        store = TableStore(folder, record, arrays, conditions, numbers)
     world.on_first(lambda: _require_ours(folder))
     with exclusive(folder, world):
         missing = world.on_first(lambda: _resume(store, model))
         if missing is not None:
             world.together(lambda: _draw(model, conditions, missing, store, batch or model.batch, images))
-            world.on_first(lambda: _finish(store, images, conditions))
+            world.on_first(lambda: _finish(store, images, arrays, usual))
     return store.result
 
 
-def _chosen_labels(model: Model, conditions: Sequence[Condition], seed: int) -> dict[str, str]:
+def _chosen_labels(
+    model: Model, conditions: Sequence[Condition], content: str | None, seed: int
+) -> dict[str, str]:
     """Mark conditions that the user chose, so that their scores do not pass for the protocol's."""
+    if content:
+        return {"labels": f"chosen {content[:12]}"}
     usual = model.sampling.conditions(model.conditioner, len(conditions), seed)
     return {} if list(conditions) == usual else {"labels": f"chosen {digest(*conditions)[:12]}"}
 
@@ -123,7 +145,12 @@ def _differences(earlier: SamplingRecord, record: SamplingRecord, model: Model) 
 
 
 def _draw(
-    model: Model, conditions: Sequence[Condition], missing: list[int], store: Store, batch: int, images: bool
+    model: Model,
+    conditions: Sequence[AnyCondition],
+    missing: list[int],
+    store: Store,
+    batch: int,
+    images: bool,
 ) -> None:
     if not missing:
         return
@@ -137,11 +164,13 @@ def _draw(
                 f"Samples {indices[0]} to {indices[-1]} are not all finite. "
                 "The weights have diverged, or the guidance is too strong.",
             )
-            store.add(indices, (model.sampling.to_bytes(x) if images else x.float()).cpu())
+            store.add(
+                indices, (model.sampling.to_bytes(x) if images else x if model.arrays else x.float()).cpu()
+            )
             bar.update(min(len(span) * share.ranks, len(conditions) - bar.n))
 
 
-def _finish(store: Store, images: bool, conditions: Sequence[Condition]) -> None:
+def _finish(store: Store, images: bool, arrays: ArrayInfo | None, conditions: Sequence[Condition]) -> None:
     """Write the grid, the list of prompts and the result, and then record the job as finished."""
     folder, record, lacking = store.folder, store.record, store.missing()
     require(not lacking, f"{folder} lacks {len(lacking)} samples. All ranks must write to one shared folder.")
@@ -150,6 +179,14 @@ def _finish(store: Store, images: bool, conditions: Sequence[Condition]) -> None
         shown, columns = _grid_layout(record)
         with replacing(folder / GRID) as partial:
             grid(store.read(shown), columns).save(partial)
+    if arrays and not (folder / GRID).exists():
+        from cafm.evaluation.array_plots import SHOWN, plot_arrays  # matplotlib is slow to import
+
+        rows = PLOTTED_ROWS if store.read([0]).ndim == 2 and arrays.axis == 0 else SHOWN
+        with replacing(folder / GRID) as partial:
+            plot_arrays({"generated": store.read(range(min(rows, record.count))).numpy()}, arrays).save(
+                partial
+            )
     prompted = record.labels is None and all(isinstance(condition, str) for condition in conditions)
     if prompted and not (folder / PROMPTS).exists():
         lines = (json.dumps({"index": i, "prompt": text}) for i, text in enumerate(conditions))

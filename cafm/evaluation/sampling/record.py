@@ -9,10 +9,11 @@ from cafm.core.type_checks import conform, describe
 from cafm.utils.errors import UsageError, require
 from cafm.utils.files import write_text
 
-VERSION = 2
+VERSION = 3  # adds `arrays` and the format csv. Samples of other kinds are still recorded as version 2.
 NAME, GRID, IMAGES, ARCHIVE = "sampling.json", "grid.png", "images", "samples.npz"
+TABLE = "samples.csv"
 
-Format = Literal["grid", "png", "npz"]
+Format = Literal["grid", "png", "npz", "csv"]
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,16 @@ class SamplingRecord:
     finished: bool = False
     class_names: list[str] = field(default_factory=list)
     parts: dict[str, str] = field(default_factory=dict)  # digests of the model's other parts; since version 2
+    arrays: list[str] | None = None  # for samples in their own units: a table's columns, or an empty list
+    label_column: str | None = None  # of that table
 
     def write(self, folder: Path) -> None:
         """Write the record into a folder of samples."""
-        write_text(folder / NAME, json.dumps({"version": VERSION, **asdict(self)}) + "\n")
+        values = {"version": VERSION, **asdict(self)}
+        if self.arrays is None:
+            values["version"] = 2
+            del values["arrays"], values["label_column"]
+        write_text(folder / NAME, json.dumps(values) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> "SamplingRecord | None":

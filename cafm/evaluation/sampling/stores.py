@@ -155,9 +155,8 @@ class ArchiveStore(Store):
             if not _is_whole_part(path, len(run)):
                 path.unlink()
         if self.result.is_file() and not self._parts():
-            is_whole = _is_whole_image if self.record.format == "grid" else zipfile.is_zipfile
             require(
-                is_whole(self.result),
+                self._is_whole_result(),
                 f"{self.result} is damaged, or is not from this job. Delete it to draw its samples again.",
             )
 
@@ -171,6 +170,9 @@ class ArchiveStore(Store):
     def complete(self) -> bool:
         """Tell whether the result exists."""
         return self.result.is_file()
+
+    def _is_whole_result(self) -> bool:
+        return (_is_whole_image if self.record.format == "grid" else zipfile.is_zipfile)(self.result)
 
     def _parts(self) -> dict[range, Path]:
         """Each part's indices and its file, in order."""
