@@ -14,6 +14,9 @@ from cafm.utils.errors import import_extra, require
 
 PREFIX = "model."  # before diffusers' names, in the state dict
 HEAD_SIZE = 64  # of the attention in D's head
+# Pretrained features change so fast along a path that a head of the usual scale starts with logits far
+# beyond ±1. D would spend its warm-up on shrinking them, and G's gradients would have random signs.
+HEAD_GAIN = 0.01
 
 
 class DiffusersNetwork(nn.Module):
@@ -79,6 +82,8 @@ class DiffusersNetwork(nn.Module):
             nn.init.zeros_(tensor)
         elif name == "head.emb":
             nn.init.normal_(tensor, std=0.02)
+        elif name == "head.proj.weight":
+            nn.init.normal_(tensor, std=HEAD_GAIN / math.sqrt(tensor.shape[1]))
         elif tensor.ndim == 1:
             nn.init.ones_(tensor)
         else:

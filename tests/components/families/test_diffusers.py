@@ -151,11 +151,15 @@ def test_two_sharded_ranks_with_checkpointing_equal_one_plain_process(tiny, phot
         runs.append((FILE, settings, tmp_path / name))
     finish(start(runs, on_loopback(free_port())))
 
-    def moments(folder):
-        return torch.cat([t.flatten() for name, t in saved_state(folder).items() if "first_moment" in name])
+    def moments(state, player):
+        """The gradient of the head's last layer would outweigh all others."""
+        chosen = (name for name in state if name.startswith(player) and "head.proj" not in name)
+        return torch.cat([state[name].flatten() for name in chosen if "first_moment" in name])
 
     errors = {}
     for _, settings, folder in runs:
         alone = cafm.train(FILE, [*settings, "Execution.recompute=False"], folder.with_suffix(".alone"))
-        errors[folder.name] = relative_error(moments(folder), moments(alone))
+        states = saved_state(folder), saved_state(alone)
+        for player in ("generator", "discriminator"):
+            errors[folder.name, player] = relative_error(*(moments(state, player) for state in states))
     assert max(errors.values()) < 1e-5, errors  # diffusers' norms and sinusoids round to float32
