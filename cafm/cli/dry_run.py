@@ -5,9 +5,12 @@ from contextlib import closing
 
 from cafm.config.config import Config
 from cafm.core.contracts.data import Cursor
+from cafm.parallel.world import World
 from cafm.studies.plan import Plan, is_study
+from cafm.training.branch import Branch, branch_of, continuing
 from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
+from cafm.training.inputs import identify
 from cafm.training.memory import estimate, estimate_storage, in_units
 from cafm.training.previews import load_decoder
 from cafm.training.start import starting_values
@@ -27,6 +30,13 @@ def dry_run(config: Config, ranks: int) -> Iterator[str]:
                 start = f" (from {job.parent.group})" if job.parent else ""
                 yield f"{job.group}{start}: {_check_run(experiment, ranks, 'DATA' not in missing)}"
         yield f"{len(plan.jobs)} runs in all."
+    elif location := branch_of(config):
+        branch = Branch.find(location)
+        config = continuing(config, branch.config)
+        missing = dict.fromkeys(str(binding.key) for binding in config.missing)
+        experiment = assemble(config, branch.config)
+        branch.begin(experiment, identify(experiment, experiment.usage.effective(), World(CPU)))
+        yield _check_run(experiment, ranks, "DATA" not in missing)
     else:
         missing = dict.fromkeys(str(binding.key) for binding in config.missing)
         yield _check_run(assemble(config), ranks, "DATA" not in missing)

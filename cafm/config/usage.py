@@ -24,6 +24,7 @@ class Usage:
         self.operative = [b for b in read_bindings(gin.operative_config_str(), DEFAULT) if b.key.parameter]
         self.used: set[Key] = set()
         self.defaults: list[Binding] = []
+        self.causes: dict[Key, str] = {}  # of the bindings that gin has passed on in vain
         self.shadowed_by: dict[Key, list[Key]] = defaultdict(list)
         for entry in self.operative:
             enclosing = (entry.key._replace(scope=scope) for scope in _prefixes(entry.key.scope))
@@ -36,6 +37,12 @@ class Usage:
                 self.defaults.append(replace(entry, key=entry.key._replace(scope="")))
         macros = self._reachable((config.bindings[key].value for key in self.used), through_components=False)
         self.used |= {binding.key for name, binding in config.macros.items() if name in macros}
+
+    def discount(self, key: Key, cause: str) -> None:
+        """Count a binding or a default as unused, although gin has passed it on."""
+        self.used.discard(key)
+        self.defaults = [binding for binding in self.defaults if binding.key != key]
+        self.causes[key] = cause
 
     def effective(self) -> Config:
         """Return the bindings that were used, with every default written out. That is enough to repeat the run."""
@@ -72,6 +79,8 @@ class Usage:
         return self._cause(key) if key.parameter else "it feeds only settings that this run does not use."
 
     def _cause(self, key: Key) -> str:
+        if key in self.causes:
+            return self.causes[key]
         if key in self.shadowed_by:
             winners = " and ".join(dict.fromkeys(map(str, self.shadowed_by[key])))
             return f"it is outranked by {winners}. Set that instead."

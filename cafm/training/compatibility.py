@@ -1,7 +1,6 @@
 """Refuses combinations of components that would run but mean nothing."""
 
-import inspect
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cafm.core.blocks import likely_blocks
 from cafm.core.contracts.options import (
@@ -12,7 +11,7 @@ from cafm.core.contracts.options import (
     TimeSamplerOptions,
 )
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.training.settings import Optimizer, Run
+from cafm.training.settings import Run
 from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
 
@@ -44,18 +43,6 @@ def check_combination(experiment: "Experiment") -> None:
             "A network with timed=False is not told the time, so it can only learn AFM's single jump. "
             "For several jumps, start from gin/sit_b2_afm_steps.gin."
         )
-
-
-def check_optimizers(experiment: "Experiment") -> None:
-    """Refuse a setting of `Optimizer` that the user has bound, and that no method which it reaches takes."""
-    config, methods = experiment.usage.config, {p: o.method for p, o in experiment.optimizers.items()}
-    for key in experiment.usage.used:
-        if key.name == "Optimizer" and key.parameter in Optimizer.OFFERED and config.is_explicit(key):
-            reached: list[Any] = [method for player, method in methods.items() if key.scope in ("", player)]
-            require(
-                any(key.parameter in inspect.signature(method).parameters for method in reached),
-                f"{config.bindings[key].origin}: {key} has no effect: {type(reached[0]).__name__} does not take it.",
-            )
 
 
 def _check_players(experiment: "Experiment") -> None:

@@ -1,8 +1,10 @@
 """Builds everything that a configuration describes. Large networks get no memory yet."""
 
+import inspect
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from cafm.config.config import Config
 from cafm.config.syntax import Key
 from cafm.config.usage import Usage
 from cafm.core.contracts.training import GENERATOR
+from cafm.core.registry import spec_of
 from cafm.core.state_dicts import tensors_of
 from cafm.core.stored import StoredModel
 from cafm.evaluation import Evaluation
@@ -20,7 +23,7 @@ from cafm.models.files import card_of, read_weights
 from cafm.models.model import Model
 from cafm.training import inheritance
 from cafm.training.builder import Builder, FrozenModel
-from cafm.training.compatibility import check_combination, check_optimizers
+from cafm.training.compatibility import check_combination
 from cafm.training.data import Data
 from cafm.training.lora import Lora, adapt
 from cafm.training.settings import Execution, Optimizer, Run
@@ -132,6 +135,7 @@ def assemble(
             lora = adapt(config, resumed, run, start, builder.networks) if run.lora else None
         optimizers = {player: gin.get_configurable(f"{player}/Optimizer")() for player in models}
         usage = Usage(config)
+        _discount_unread(optimizers, usage)
     if strict and (complaints := usage.complaints()):
         raise UsageError("\n".join(complaints.values()))
     experiment = Experiment(
@@ -139,6 +143,13 @@ def assemble(
     )
     with seeded(CPU, run.seed):
         check_combination(experiment)
-    if strict:
-        check_optimizers(experiment)
     return experiment
+
+
+def _discount_unread(optimizers: dict[str, Optimizer], usage: Usage) -> None:
+    """Count as unused the settings of `Optimizer` that none of the methods which they reach takes."""
+    for scope, parameter in product(("", *optimizers), Optimizer.OFFERED):
+        methods: list[Any] = [o.method for player, o in optimizers.items() if scope in ("", player)]
+        if not any(parameter in inspect.signature(method).parameters for method in methods):
+            cause = f"{spec_of(methods[0]).name} does not take it."
+            usage.discount(Key(scope, "Optimizer", parameter), cause)

@@ -197,3 +197,13 @@ def test_optional_attributes_are_checked(base, attributes, message, monkeypatch)
     cls = cafm.register(found.kind)(type("Declaring", (found.cls,), attributes | {"__module__": __name__}))
     with pytest.raises(cafm.UsageError, match=message):
         cafm.check(cls)
+
+
+def test_list_describes_every_shipped_file(capsys):
+    assert main(["list", "gin"]) == 0
+    lines = dict(
+        line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line.startswith("  ")
+    )
+    shipped = [*(ROOT / "gin").rglob("*.gin"), *(ROOT / "examples").glob("*.gin")]
+    assert lines.keys() == {path.relative_to(ROOT).as_posix() for path in shipped}
+    assert lines["gin/toy/fm.gin"] == "Flow matching on a toy distribution."

@@ -10,7 +10,7 @@ from cafm.evaluation import Scores, reports
 from cafm.studies.sweep import _require_one_protocol, report
 from tests.cli.test_sample_and_evaluate import PARITY
 from tests.gaussians import gaussian_model
-from tests.helpers import FIXTURES
+from tests.helpers import FIXTURES, SHORT
 
 
 def test_models_that_cannot_share_a_table_are_refused_before_they_reach_the_device():
@@ -68,3 +68,14 @@ def test_names_stay_text_in_the_table_and_the_plot(tmp_path, monkeypatch):
     assert [text.get_text() for text in figures[0].legends[0].get_texts()] == names
     rows = (tmp_path / "guidance.csv").read_text().splitlines()
     assert [row.split(",")[0] for row in rows[1:]] == [*names[:2], "'=1+1"]
+
+
+def test_two_models_of_one_run_are_swept_at_their_own_guidance(tmp_path):
+    scored = ["REFERENCE=digits-test", "Evaluation.samples=8", "Evaluation.extractor=@Identity()"]
+    settings = [*SHORT, *scored, "Evaluation.every=6", "Sampling.guidance=1.5", "Execution.preview_every=6"]
+    run = cafm.train("gin/small/fm.gin", [*settings, "Execution.previews=0"], tmp_path / "fm-seed=1")
+    assert not (run / "samples").exists()
+    options = ["--reference=digits-test", "--extractor=Identity", "--count=8", f"--out={tmp_path / 'sweep'}"]
+    assert main(["sweep", str(run), str(run / "best.safetensors"), *options]) == 0
+    rows = (tmp_path / "sweep" / "guidance.csv").read_text().splitlines()[1:]
+    assert [row.split(",")[:2] for row in rows] == [["fm-seed=1", "1.5"], ["fm-best-seed=1", "1.5"]]

@@ -159,3 +159,9 @@ def test_two_sharded_ranks_branch_exactly(fm, tmp_path):
     )
     assert_identical(saved_state(tmp_path / "branch"), saved_state(tmp_path / "unbroken"))
     assert read(tmp_path / "branch" / "start.json") == read(tmp_path / "unbroken" / "start.json")
+
+
+def test_check_says_what_a_branch_changes(warm, capsys):
+    settings = [*RUN, *CURVE, f"BRANCH={warm}", "Alternating.ratio=5"]
+    assert main(["check", f"--gin={CAFM}", *(f"--set={text}" for text in settings)]) == 0
+    assert "Alternating.ratio was 2 and is now 5" in "".join(capsys.readouterr())

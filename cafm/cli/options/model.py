@@ -16,7 +16,7 @@ SAMPLING_OPTIONS = ("interval", "channels", "noise_scale", "labels", "decoder", 
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, several_scales: bool = False) -> None:
-    """Add the options for loading and sampling a model. `several_scales` requires a list for `--guidance`."""
+    """Add the options for loading and sampling a model. `several_scales` allows a list for `--guidance`."""
     group = parser.add_argument_group("loading a model")
     add_import_argument(group)
     group.add_argument(
@@ -63,7 +63,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, several_scales: bool = 
         "--decoder", metavar="VAE", help="decode with this VAE: a folder or a Hugging Face name"
     )
     group.add_argument("--gpu-precision", choices=["float32", "tf32", "bf16"])
-    scales: dict = {"required": True, "nargs": "+"} if several_scales else {}
+    scales: dict = {"nargs": "+"} if several_scales else {}
     group.add_argument(
         "--guidance", type=float, metavar="SCALE", help="the guidance scale; 1 is unguided", **scales
     )
