@@ -57,3 +57,16 @@ class Cosine(Ramp):
 
     def _ease(self, progress: float) -> float:
         return (1 - math.cos(math.pi * progress)) / 2
+
+
+@cafm.register("curve")
+@dataclass
+class ByLora:
+    """One constant for runs that train all weights, and another for those with adapters. Set `rank = %LORA`."""
+
+    rank: int | None = None
+    full: float = 1e-5
+    adapters: float = 1e-4
+
+    def __call__(self, step: int) -> float:
+        return self.adapters if self.rank else self.full

@@ -69,9 +69,13 @@ class Lora:
         assert self.base
         if start.lora:
             return replace(start, tensors=unmerged_tensors(start, self.base))
+        return replace(start, tensors=start.tensors | self.fresh_tensors(seed))
+
+    def fresh_tensors(self, seed: int) -> dict[str, Tensor]:
+        """Draw G's adapters, which change nothing yet, and add the mark of their base."""
         with seeded(CPU, seed, "adapters"):
             fresh = {name: fresh_adapter(name, like) for name, like in adapters_of(self.networks[0]).items()}
-        return replace(start, tensors=start.tensors | fresh | {BASE_MARK: base_mark(self.entry)})
+        return fresh | {BASE_MARK: base_mark(self.entry)}
 
     def require_own_base(self, origin: object, marks: Iterable[Tensor] = ()) -> None:
         """Refuse adapters from `origin` that were trained on another base. By default the networks hold its `marks`."""

@@ -12,10 +12,10 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from cafm.core.blocks import likely_blocks, listed_blocks
 from cafm.core.contracts.data import Conditioner
 from cafm.core.contracts.options import ConditionerOptions
 from cafm.core.contracts.training import GENERATOR, Batch
-from cafm.core.network import StagedNetwork
 from cafm.core.state_dicts import allocate, cast
 from cafm.derivatives import attention
 from cafm.derivatives.staged import prepare
@@ -74,10 +74,12 @@ def estimate(experiment: Experiment, ranks: int) -> Memory:
     kept = _persistent_values(experiment)
     if sharded := execution.parallel == "fsdp" and ranks > 1:
         shards = ranks_in_a_copy(execution.shard_ranks, ranks, min(ranks, RANKS_PER_NODE))
-        state = (kept + max(counts)) / shards + max(map(_gathered_at_once, experiment.models.values()))
+        gathered = max(_gathered_at_once(model, execution.recompute) for model in experiment.models.values())
+        state = (kept + max(counts)) / shards + gathered
     else:  # DDP keeps a buffer for every player's gradients
         state = kept + (sum(counts) if ranks > 1 else max(counts))
-    return Memory(state * size, _activations(experiment, experiment.micro_batch(ranks), sharded))
+    base = experiment.lora.base_bytes if experiment.lora else 0  # whole on every device
+    return Memory(state * size + base, _activations(experiment, experiment.micro_batch(ranks), sharded))
 
 
 def example_condition(conditioner: Conditioner, count: int, device: torch.device) -> TensorDict:
@@ -97,10 +99,9 @@ def _persistent_values(experiment: Experiment) -> int:
     return total + sum(map(parameter_count, experiment.separate_frozen.values()))
 
 
-def _gathered_at_once(model: nn.Module) -> int:
+def _gathered_at_once(model: nn.Module, recompute: bool) -> int:
     """Count what FSDP holds unsharded: all outside the blocks, and two blocks, each with its gradient."""
-    networks = (module for module in model.modules() if isinstance(module, StagedNetwork))
-    blocks = [parameter_count(block) for network in networks for block in network.repeated()]
+    blocks = list(map(parameter_count, likely_blocks(model) if recompute else listed_blocks(model)))
     return 2 * (parameter_count(model) - sum(blocks) + 2 * max(blocks, default=0))
 
 
@@ -122,6 +123,8 @@ def _activations(experiment: Experiment, micro_batch: int, sharded: bool) -> flo
         x = torch.zeros(count, *data.shape, dtype=dtype)
         for model in models.values():
             allocate(model, CPU)
+        if experiment.lora:
+            experiment.lora.attach(CPU, values=False)
         trained = {
             name: [p for p in m.parameters() if p.requires_grad] for name, m in experiment.models.items()
         }

@@ -80,6 +80,8 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
         if start and player == GENERATOR:
             values = given = generator_values(start, network, experiment)
             origin = str(start.path)
+        elif lora and player == GENERATOR:
+            values = given = lora.fresh_tensors(run.seed)
         elif run.discriminator_init and player != GENERATOR:
             stored = _read_discriminator(run.discriminator_init, network, experiment.models[player])
             values, origin = _with_classes_adapted(stored, network, experiment), str(stored.path)
@@ -97,7 +99,7 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
         elif lora and network in lora.networks:
             whole = abridged(name for name in tensors if not name.endswith((DOWN, UP, BASE_MARK)))
             logger.info(
-                f"The {player} trains adapters on {lora.entry['base']}. Trained in full: {whole or 'none'}."
+                f"The {player} trains adapters on {lora.entry['base'] or 'INIT'}. Trained in full: {whole or 'none'}."
             )
         elif values:
             fresh = abridged(name for name in tensors if name not in values) or "none"

@@ -34,6 +34,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, several_scales: bool = 
         metavar="MODEL",
         help="the new place of a run's VAE and text encoder",
     )
+    group.add_argument(
+        "--base", metavar="MODEL", help="the new place of the weights under a LoRA run's adapters"
+    )
     group.add_argument("--device", help="by default a GPU if there is one")
     group.add_argument("--batch", type=positive, metavar="N", help="samples drawn at once by each process")
 
@@ -90,7 +93,9 @@ def load_model(path: str, options: argparse.Namespace, device: "torch.device | s
 
     settings = [read_override(text, "--network") for text in options.network]
     interpolant = component("interpolant", options.interpolant) if options.interpolant else None
-    model = load(path, device, options.pipeline, interpolant, **{str(s.key): s.value for s in settings})
+    model = load(
+        path, device, options.pipeline, interpolant, options.base, **{str(s.key): s.value for s in settings}
+    )
     discrete = SamplerOptions(model.sampling.sampler).discrete
     if options.protocol:
         trained = model.sampling.noise_scale_for(model.shape)  # it belongs to the weights, not to a protocol
