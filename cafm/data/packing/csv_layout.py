@@ -112,16 +112,17 @@ def _rows(path: Path, delimiter: str) -> Iterator[Row]:
             raise UsageError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
 
 
-def _fit(path: Path, delimiter: str) -> float:
-    """Rate a delimiter by the share of the characters that it puts into numbers."""
+def _fit(path: Path, delimiter: str) -> tuple[float, bool]:
+    """Rate a delimiter by the share of the characters that it puts into numbers, and then by even rows."""
     rows = []
     with suppress(UsageError):  # quotes make no sense with the wrong delimiter
         for _, row in islice(_rows(path, delimiter), PROBED_ROWS):
             rows.append(row[:1000])
     cells = [cell for row in rows for cell in row]
     if len(cells) == len(rows) and rows and "," in rows[0][0]:
-        return 0  # only a header without a comma tells one column with decimal commas from two columns
-    return sum(len(cell) + 1 for cell in cells if readings(cell)) / max(1, sum(len(c) + 1 for c in cells))
+        return 0, False  # only a header without a comma tells one column with decimal commas from two
+    in_numbers = sum(len(cell) + 1 for cell in cells if readings(cell))
+    return in_numbers / max(1, sum(len(cell) + 1 for cell in cells)), len(set(map(len, rows))) == 1
 
 
 def _is_header(first: Sequence[str], below: Sequence[Sequence[str]], where: str) -> bool:
