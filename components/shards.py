@@ -128,6 +128,9 @@ class Shards:
             while chunk := list(islice(samples, batch)):
                 yield collate(chunk).fields()
 
+    def is_indexed(self) -> bool:
+        return self._indexed
+
     def _digest(self) -> str:
         if self._indexed and not self._location.compressed:
             return content_digest(self._location, [shard.checksum for shard in self._index.shards])

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
-from cafm.core.contracts.data import ArrayInfo, Source
+from cafm.core.contracts.data import ArrayInfo, ShardSource, Source
 from cafm.core.contracts.evaluation import Extractor, Metric
 from cafm.core.registry import settings, written
 from cafm.evaluation.cache import digest
 from cafm.evaluation.conditions import DataConditions
 from cafm.evaluation.identity import code_of
-from cafm.evaluation.samples import GeneratedSamples, Samples, ShardSource
+from cafm.evaluation.samples import GeneratedSamples, Samples
 from cafm.evaluation.scorer import Scorer
 from cafm.evaluation.scores import Scores
 from cafm.evaluation.statistics import compare_statistics

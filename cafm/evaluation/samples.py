@@ -7,12 +7,12 @@ from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cafm.core.contracts.data import AnyCondition, ArrayInfo, Cursor, Source
+from cafm.core.contracts.data import AnyCondition, ArrayInfo, Cursor, ShardSource, Source
 from cafm.core.contracts.options import ConditionerOptions, SourceOptions
 from cafm.core.registry import written
 from cafm.evaluation.cache import digest, digest_of_files
@@ -29,14 +29,6 @@ class SampleBatch(NamedTuple):
 
     x: Tensor  # uint8 images (B, C, H, W), or floats
     labels: Tensor | None = None
-
-
-@runtime_checkable
-class ShardSource(Source, Protocol):
-    """A source that reads the shards at `path`, and can yield each of their samples exactly once."""
-
-    path: Any
-    once: Callable[..., Iterator[Any]]
 
 
 class Samples(ABC):
@@ -176,8 +168,20 @@ class SourceSamples(Samples):
         return digest(*(digest(*part) for part in self.read(Share(self.count, self.batch))))
 
 
+class RemoteSamples(SourceSamples):
+    """Remote shards that are read by index, as local ones are."""
+
+    def __init__(self, shards: ShardSource) -> None:
+        super().__init__(shards, 0)
+        self.cacheable = True
+
+    def digest(self) -> str:
+        """Compute a digest of the shards' checksums, so that cached features need no download."""
+        return digest(self.source.info.digest, self.shape, self.count, self.labelled)
+
+
 class StreamedSamples(SourceSamples):
-    """Remote or compressed shards. They cannot be indexed, so every rank reads all and keeps its share."""
+    """Shards that are streamed. Every rank reads all and keeps its share."""
 
     def __init__(self, shards: ShardSource) -> None:
         super().__init__(shards, 0)

@@ -2,17 +2,19 @@
 
 import math
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 
-from cafm.core.contracts.data import ArrayInfo, Source
+from cafm.core.contracts.data import ArrayInfo, ShardSource, Source
 from cafm.core.registry import make
 from cafm.data import images
 from cafm.data.locate import BUILT_IN, is_shard, locate, require_present
@@ -23,20 +25,22 @@ from cafm.data.packing.classes import number_classes
 from cafm.data.packing.items import Item
 from cafm.data.packing.measure import scaling_of_files
 from cafm.data.packing.options import Options
-from cafm.data.packing.sources import holds_shards, is_number_table
+from cafm.data.packing.parquet_columns import AmbiguousLabels
+from cafm.data.packing.parquet_files import parquet_files
+from cafm.data.packing.sources import holds_shards, is_number_table, local_or_parquet
 from cafm.data.ranges import FULL
 from cafm.data.workers import default_workers
 from cafm.evaluation.archives import NpzSamples, OtherLayout
 from cafm.evaluation.cache import digest
 from cafm.evaluation.items import ItemSamples, reading_options
-from cafm.evaluation.samples import SampleBatch, Samples, ShardSource, SourceSamples, StreamedSamples
+from cafm.evaluation.samples import RemoteSamples, SampleBatch, Samples, SourceSamples, StreamedSamples
 from cafm.evaluation.sampling.record import ARCHIVE, IMAGES, TABLE, SamplingRecord
 from cafm.evaluation.sampling.record import NAME as RECORD
 from cafm.models import pipelines, torch_files
 from cafm.models.files import MODEL_FILE, runs_in
 from cafm.parallel.share import Share
 from cafm.utils.errors import UsageError, abridged, require
-from cafm.utils.urls import is_url, shown
+from cafm.utils.urls import is_remote, shown
 
 SampleLocation = str | Path | Sequence[str] | Source
 
@@ -69,6 +73,9 @@ def stated_arrays(what: SampleLocation | None) -> ArrayInfo | None:
     """Return what packed shards, or a folder of drawn samples, say about samples that are no images."""
     if isinstance(what, Source):
         return what.info.arrays
+    if isinstance(what, str) and is_remote(what):
+        with suppress(UsageError):  # it is no folder of shards, or opening it will say what is wrong
+            return found.arrays if (found := locate(what).manifest) else None
     if not isinstance(what, str | Path) or not os.path.isdir(folder := Path(what).expanduser()):  # noqa: PTH112
         return None
     if (record := SamplingRecord.read(folder)) and record.arrays is not None:
@@ -98,12 +105,23 @@ def _open(
             not SamplingRecord.read(Path(what)),
             f"{what} is also built-in data. Write ./{what} for the folder.",
         )
-    elif isinstance(what, str) and is_url(what):
-        require(not shown(what).lower().endswith(".npz"), f"Download {shown(what)}, and name the file.")
+    elif isinstance(what, str) and is_remote(what):
+        scratch = TemporaryDirectory(prefix="cafm-")
+        copy, parquet = local_or_parquet(what, Path(scratch.name))
+        if copy != what:
+            samples = _open(copy, size, channels, endless, arrays)
+            samples.name = shown(what)
+            weakref.finalize(samples, scratch.cleanup)
+            return samples
+        scratch.cleanup()
+        if parquet:
+            return _from_parquet(what, size, channels)
     elif isinstance(what, str):
         path = Path(what).expanduser()
         require(not _is_run(path), f"{path} is the folder of a run or a study, where samples are needed.")
         is_folder, is_file = os.path.isdir(path), os.path.isfile(path)  # noqa: PTH112, PTH113 (long patterns)
+        if parquet_files(what):
+            return _from_parquet(what, size, channels)
         if is_folder and not holds_shards(path):
             if record := SamplingRecord.read(path):
                 return _from_sampling_job(path, record, size, channels)
@@ -118,12 +136,17 @@ def _open(
         return _from_shards(shards())
     if arrays:
         return ItemSamples(what if isinstance(what, str) else "::".join(what), Options(raw=True))
-    if not location.remote:
-        with suppress(UsageError):  # any other fault comes up again below
-            return _from_shards(shards(size=size))
-    return _from_shards(
-        shards(size=size, classes=0)
-    )  # the labels cannot be numbered, and few scores need them
+    with suppress(UsageError):  # any other fault comes up again below
+        return _from_shards(shards(size=size))
+    return _from_shards(shards(size=size, classes=0))  # the labels cannot be numbered; few scores need them
+
+
+def _from_parquet(source: str, size: int | None, channels: int | None) -> Samples:
+    options = Options(size=size, channels=channels, caption_column="none")
+    try:
+        return ItemSamples(source, options)
+    except AmbiguousLabels:  # few scores need classes
+        return ItemSamples(source, replace(options, label_column="none"))
 
 
 def _from_file(path: Path, size: int | None, channels: int | None, arrays: ArrayInfo | None) -> Samples:
@@ -141,10 +164,12 @@ def _from_file(path: Path, size: int | None, channels: int | None, arrays: Array
 
 def _from_shards(source: ShardSource) -> Samples:
     require(source.path is not None, "Set Evaluation.reference, or DATA, to the real samples.")
+    if not source.is_indexed():
+        return StreamedSamples(source)
     location = locate(source.path)
-    if location.seekable or str(source.path) in BUILT_IN:
-        return SourceSamples(source, 0, [Path(shard.name) for shard in location.shards])
-    return StreamedSamples(source)
+    if location.remote:
+        return RemoteSamples(source)
+    return SourceSamples(source, 0, [Path(shard.name) for shard in location.shards])
 
 
 def is_model(path: Path) -> bool:

@@ -35,7 +35,7 @@ class ProgressBar:
     def __init__(self, name: str, step: int, steps: int, batch: int) -> None:
         layout = "{desc} {percentage:3.0f}% |{bar}| {n}/{total} [{elapsed}{postfix}]"
         self.bar = tqdm(desc=name, initial=step, total=steps, bar_format=layout, miniters=1)
-        if not getattr(self.bar.fp, "isatty", bool)():
+        if not self.bar.disable and not getattr(self.bar.fp, "isatty", bool)():  # TQDM_DISABLE may be set
             self.bar.mininterval = self.bar.maxinterval = SECONDS_BETWEEN_LINES
         self.steps, self.batch, self.timer = steps, batch, StepTimer(time.perf_counter())
         self.losses: list[str] = []

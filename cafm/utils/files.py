@@ -160,17 +160,15 @@ class CacheEntry:
 
 
 class CachedDigest(CacheEntry):
-    """A cache entry that holds a short text. `form`, a regular expression, is what the text must match."""
+    """A cache entry that holds a short text."""
 
-    def __init__(self, purpose: str, paths: Iterable[Path], form: str = ".+") -> None:
+    def __init__(self, purpose: str, paths: Iterable[Path]) -> None:
         super().__init__("digests", purpose, paths)
         self.path = self.path.with_name(f"{self.path.name}.txt")
-        self.form = form
 
     def read(self) -> str | None:
         """Return the stored text, or None if it is missing or damaged."""
-        text = (self.load() or b"").decode()
-        return text if re.fullmatch(self.form, text) else None
+        return (self.load() or b"").decode() or None
 
     def write(self, digest: str) -> str:
         """Store the text if the cache can be written, and return it."""

@@ -96,7 +96,7 @@ class SiTFamily:
             return
         # The test takes seconds for a large network, and a study reads its INIT once for each run.
         name = f"slope-{derive_seed(type(self).__name__, written(network))}"
-        cached = CachedDigest(name, model.files, form=r"-?\d+\.\d{3}")
+        cached = CachedDigest(name, model.files)
         slope = float(cached.read() or cached.write(f"{_slope_at_pure_noise(network, model):.3f}"))
         require(
             slope > -0.25,

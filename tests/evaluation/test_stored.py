@@ -98,8 +98,6 @@ def test_foreign_shards_are_scored_whatever_their_labels(tmp_path):
 
 def test_names_hold_no_signature():
     assert shown("a?.tar::http://127.0.0.1/b.tar?key=secret") == "a?.tar::http://127.0.0.1/b.tar"
-    with pytest.raises(cafm.UsageError, match=r"Download http://127.0.0.1/a.npz, and"):
-        everything("http://127.0.0.1/a.npz?key=secret")
 
 
 def test_bad_input_gets_a_message_naming_the_file(tmp_path):

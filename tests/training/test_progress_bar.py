@@ -1,7 +1,10 @@
+from functools import partialmethod
 from itertools import accumulate
 
 import pytest
+from tqdm import tqdm
 
+from cafm.training import progress_bar
 from cafm.training.progress_bar import StepTimer
 
 
@@ -24,3 +27,13 @@ def test_batches_that_arrive_in_bursts_count_at_their_mean():
 
 def test_a_lasting_change_shows():
     assert paces([0.25] * 100 + [1] * 10)[-1] == 1
+
+
+def test_a_disabled_bar_stops_no_run(monkeypatch):
+    monkeypatch.setattr(
+        progress_bar, "tqdm", type("Off", (tqdm,), {"__init__": partialmethod(tqdm.__init__, disable=True)})
+    )
+    bar = progress_bar.ProgressBar("run", 0, 2, 8)
+    bar.advance()
+    bar.close()
+    assert bar.bar.disable

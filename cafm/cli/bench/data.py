@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -30,6 +31,7 @@ from cafm.data import indexed
 from cafm.data.manifest import NAME, Manifest, Shard
 from cafm.data.npy import array_bytes
 from cafm.data.tars import END, write_record
+from cafm.utils.errors import import_extra
 from cafm.utils.precision import CPU
 
 BATCH = 64
@@ -59,7 +61,11 @@ def run(samples: int, rounds: int, index: int, pack: int) -> dict[str, Any]:
             "jpeg": _reading(folder / "jpeg", photos, samples, rounds),
             "latents": _reading(folder / "latents", latents, samples, rounds),
             "index": _starting(folder / "index", index),
-            "pack": [_packing(folder / f"pack{n}", photo(random, 96), n) for n in (pack, 10 * pack)],
+            "pack": [
+                _packing(folder / f"{kind}{n}", kind, photo(random, 96), n)
+                for kind in (["a folder", "Parquet"] if find_spec("pyarrow") else ["a folder"])
+                for n in (pack, 10 * pack)
+            ],
         }
 
 
@@ -83,7 +89,9 @@ def describe(result: dict[str, Any]) -> str:
     )
     for found in result["pack"]:
         lines.append(
-            "packing {images:,} images: {cpu_seconds:.1f} s of CPU, peak {peak_mb:.0f} MB".format(**found)
+            "packing {images:,} images from {source}: {cpu_seconds:.1f} s of CPU, peak {peak_mb:.0f} MB".format(
+                **found
+            )
         )
     return "\n".join(lines)
 
@@ -143,18 +151,32 @@ def _starting(folder: Path, count: int) -> dict[str, float]:
     return {"samples": shards * per_shard, **times, "resume_seconds": first_batch(1_234_567)}
 
 
-def _packing(folder: Path, photo: bytes, count: int) -> dict[str, float]:
+def _packing(folder: Path, kind: str, photo: bytes, count: int) -> dict[str, Any]:
     """The CPU time and peak memory of a whole `cafm pack` command, Python's start included."""
-    log.info("Packing %d images", count)
-    for number in range(count):
-        file = folder / "images" / f"class{number % 10}" / f"{number}.jpg"
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(photo)
-    pack = ["pack", str(folder / "images"), str(folder / "shards"), "--size=64", "--workers=1"]
+    log.info("Packing %d images from %s", count, kind)
+    source = (_write_parquet if kind == "Parquet" else _write_folder)(folder / "images", photo, count)
+    pack = ["pack", str(source), str(folder / "shards"), "--size=64", "--workers=1"]
     output = subprocess.check_output([sys.executable, "-c", TIMED, sys.executable, "-m", "cafm", *pack])
     cpu_seconds, peak = map(float, output.split())
     per_mb = 1e6 if sys.platform == "darwin" else 1e3  # macOS counts bytes, and Linux kilobytes
-    return {"images": count, "cpu_seconds": cpu_seconds, "peak_mb": peak / per_mb}
+    return {"source": kind, "images": count, "cpu_seconds": cpu_seconds, "peak_mb": peak / per_mb}
+
+
+def _write_folder(folder: Path, photo: bytes, count: int) -> Path:
+    for number in range(count):
+        file = folder / f"class{number % 10}" / f"{number}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(photo)
+    return folder
+
+
+def _write_parquet(folder: Path, photo: bytes, count: int) -> Path:
+    """Write one file with a single row group, which is the worst case for memory."""
+    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+    table = arrow.table({"image": [{"bytes": photo}] * count, "label": [n % 10 for n in range(count)]})
+    folder.mkdir(parents=True)
+    parquet.write_table(table, folder / "0.parquet", count, use_dictionary=False, compression="none")
+    return folder
 
 
 def write_shard(path: Path, payloads: Sequence[Mapping[str, bytes]], count: int) -> Path:

@@ -1,6 +1,6 @@
 """Where samples come from, and how they become a network's input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict, runtime_checkable
 
@@ -114,6 +114,19 @@ class Source(Protocol):
 
     def batches(self, cursor: Cursor) -> Batches:
         """Start reading at `cursor`. Equal cursors give equal batches."""
+
+
+@runtime_checkable
+class ShardSource(Source, Protocol):
+    """A source that reads the shards at `path`."""
+
+    path: Any
+
+    def once(self, batch: int = 256) -> Iterator[TensorDict]:
+        """Yield every sample exactly once."""
+
+    def is_indexed(self) -> bool:
+        """Whether the samples are read by index, so that the ranks' batches add up to whole epochs."""
 
 
 @runtime_checkable

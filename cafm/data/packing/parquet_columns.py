@@ -12,6 +12,10 @@ from cafm.utils.errors import UsageError, abridged, require, suggest
 IMAGE_NAMES = ("image", "img", *sorted(EXTENSIONS))
 
 
+class AmbiguousLabels(UsageError):
+    """Several columns hold classes, and none was chosen."""
+
+
 class Columns(NamedTuple):
     """The columns that are read, and the names that the schema gives the classes."""
 
@@ -47,10 +51,9 @@ def choose_columns(schema: Any, name: str, options: Options, fields: Sequence[st
         spellings = {column.lower(): column for column in types}
         if found := next((spellings[word] for word in usual if word in spellings), None):
             return found
-        require(
-            len(candidates) < 2,
-            f"{name} has several {role} columns: {abridged(candidates)}. Choose with {option}.",
-        )
+        if len(candidates) > 1:
+            error = AmbiguousLabels if role == "label" else UsageError
+            raise error(f"{name} has several {role} columns: {abridged(candidates)}. Choose with {option}.")
         return candidates[0] if candidates else None
 
     fields = tuple(named(field, "--fields") for field in fields)

@@ -28,7 +28,7 @@ def open_source(source: str, out: Path, scratch: Path, options: Options) -> Item
     """Open a folder of images, a table, an array, Parquet files or shards. `scratch` takes temporary copies."""
     require_present(source)
     finder = FieldFinder(options.fields, scratch)
-    source, parquet = _local_or_parquet(source, scratch)
+    source, parquet = local_or_parquet(source, scratch)
     if parquet:
         require(
             not (options.table or options.labels or options.class_depth is not None),
@@ -60,7 +60,7 @@ def is_number_table(source: str, options: Options) -> bool:
     return bool(options.columns) or not (options.size or lists_files(path))
 
 
-def _local_or_parquet(source: str, scratch: Path) -> tuple[str, list[str]]:
+def local_or_parquet(source: str, scratch: Path) -> tuple[str, list[str]]:
     """Return the source and its Parquet files, if it has any. Other remote data but shards is downloaded."""
     if is_remote_file(source):
         return str(download_file(source, scratch / "source")), []

@@ -6,6 +6,6 @@ from cafm.cli.bench import data
 @pytest.mark.slow
 def test_the_benchmark_measures_everything():
     result = data.run(samples=8, rounds=1, index=1500, pack=2)
-    assert result["index"]["samples"] == 2000 and [found["images"] for found in result["pack"]] == [2, 20]
+    assert result["index"]["samples"] == 2000 and [found["images"] for found in result["pack"]] == [2, 20] * 2
     assert result["latents"]["speedup"] == result["latents"]["cafm"] / result["latents"]["stock"]
-    assert len(data.describe(result).splitlines()) == 8
+    assert len(data.describe(result).splitlines()) == 10
