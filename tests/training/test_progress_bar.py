@@ -4,8 +4,7 @@ from itertools import accumulate
 import pytest
 from tqdm import tqdm
 
-from cafm.training import progress_bar
-from cafm.training.progress_bar import StepTimer
+from cafm.training.progress_bar import ProgressBar, StepTimer
 
 
 def paces(durations):
@@ -30,10 +29,8 @@ def test_a_lasting_change_shows():
 
 
 def test_a_disabled_bar_stops_no_run(monkeypatch):
-    monkeypatch.setattr(
-        progress_bar, "tqdm", type("Off", (tqdm,), {"__init__": partialmethod(tqdm.__init__, disable=True)})
-    )
-    bar = progress_bar.ProgressBar("run", 0, 2, 8)
+    monkeypatch.setattr(tqdm, "__init__", partialmethod(tqdm.__init__, disable=True))
+    bar = ProgressBar("run", 0, 2, 8)
     bar.advance()
     bar.close()
     assert bar.bar.disable
