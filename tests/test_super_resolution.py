@@ -15,7 +15,14 @@ from tests.data.helpers import everything, pack
 from tests.helpers import ROOT
 
 EXAMPLE = ROOT / "examples" / "super_resolution.gin"
-SHORTER = ["fm/STEPS=200", "cafm/STEPS=19", "cafm/WARMUP=2", "BATCH=32", "Upscaler.width=64", "Upscaler.depth=1"]
+SHORTER = [
+    "fm/STEPS=200",
+    "cafm/STEPS=19",
+    "cafm/WARMUP=2",
+    "BATCH=32",
+    "Upscaler.width=64",
+    "Upscaler.depth=1",
+]
 SCORES = ["Evaluation.samples=50", "Classifier.steps=2", "Heun.steps=3", "Execution.previews=4"]
 
 
@@ -25,7 +32,9 @@ def run(*words):
 
 def train(folder, *settings):
     data = [f"DATA={folder}/pairs", f"REFERENCE={folder}/digits-test.npz"]
-    return run("train", f"--gin={EXAMPLE}", f"--out={folder}/runs", *(f"--set={s}" for s in [*data, *settings]))
+    return run(
+        "train", f"--gin={EXAMPLE}", f"--out={folder}/runs", *(f"--set={s}" for s in [*data, *settings])
+    )
 
 
 def write_data(folder):

@@ -175,7 +175,7 @@ def _from_shards(source: ShardSource) -> Samples:
 def is_model(path: Path) -> bool:
     """Tell whether a path names weights, and not samples: a checkpoint, a pipeline, a run or a study."""
     is_checkpoint = path.suffix.lower() in torch_files.SUFFIXES
-    return is_checkpoint or _is_run(path) or (path / pipelines.INDEX).is_file() or bool(runs_in(path))
+    return is_checkpoint or _is_run(path) or bool(runs_in(path)) or pipelines.is_pipeline(path)
 
 
 def _is_run(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -54,6 +54,15 @@ def add_adapters(network: nn.Module, layers: Collection[str], rank: int, frozen:
         ) not in module._non_persistent_buffers_set:  # one module, two names
             freeze(module, key)
     network.register_buffer(BASE_MARK, torch.zeros(32, dtype=torch.uint8, device=device))
+
+
+def keep_narrow(network: nn.Module, stored: Mapping[str, Tensor]) -> None:
+    """Give the blocks' weights the 16-bit type in which they are `stored`. Layers widen them as they compute."""
+    for name in adaptable_layers(network):
+        layer, weight = network.get_submodule(name), stored[f"{name}.weight"]
+        if weight.element_size() == 2:
+            layer.__class__ = _WIDENING[type(layer)]
+            layer.weight = nn.Parameter(torch.empty_like(layer.get_parameter("weight"), dtype=weight.dtype))
 
 
 def fresh_adapter(name: str, like: Tensor) -> Tensor:

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from cafm.core.contracts.flow import Interpolant
+from cafm.core.contracts.options import FamilyOptions
 from cafm.core.generator import Generator
 from cafm.core.registry import find_stored, written
 from cafm.core.state_dicts import allocate, construct, require_match, tensors_of
+from cafm.models.adapters import keep_narrow
 from cafm.models.families import OWN_FAMILY, verify
 from cafm.models.files import read_weights, relocated
 from cafm.models.lora import restore_adapters, with_base_at
@@ -24,6 +26,7 @@ def load(
     pipeline: str | Path | None = None,
     interpolant: Interpolant | None = None,
     base: str | Path | None = None,
+    narrow: bool = False,
     **network_arguments: Any,
 ) -> Model:
     """Load a model for sampling, in evaluation mode and without gradients.
@@ -33,6 +36,8 @@ def load(
     pipeline: where a run's VAE and text encoder now are, if their folder has moved.
     interpolant: the path of a bare state dict, such as `cafm.make("GVP")`, if it is not its family's usual one.
     base: where the weights under a LoRA run's adapters now are, if they have moved.
+    narrow: keep in 16 bits the blocks' weights that a pipeline stores so. That saves memory and changes no sample,
+        but such weights are too coarse to train.
     network_arguments: what a checkpoint's shapes cannot tell about a size of one's own, such as `heads=2`.
 
     A file never runs code, so import the module of a component of your own first.
@@ -64,6 +69,8 @@ def load(
     remedy = 'Name its path as --interpolant NAME, or in Python as interpolant=cafm.make("NAME").'
     verify(stored, type(interpolant).__name__, remedy, **network_arguments)
 
+    if narrow and FamilyOptions(stored.family).narrow:
+        keep_narrow(network, stored.tensors)
     allocate(network, torch.device(device))
     for name, tensor in tensors_of(network).items():
         assign(tensor, stored.tensors[name])

@@ -29,6 +29,7 @@ class DiffusersFamily:
     pipeline: str
     subfolder = "transformer"
     format = "diffusers"
+    narrow = True
 
     is_flow = True  # or else a diffusion model, whose network takes `prediction` and `levels`
     steps = 50  # the pipeline's default

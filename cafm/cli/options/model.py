@@ -93,9 +93,8 @@ def load_model(path: str, options: argparse.Namespace, device: "torch.device | s
 
     settings = [read_override(text, "--network") for text in options.network]
     interpolant = component("interpolant", options.interpolant) if options.interpolant else None
-    model = load(
-        path, device, options.pipeline, interpolant, options.base, **{str(s.key): s.value for s in settings}
-    )
+    arguments = {str(setting.key): setting.value for setting in settings}
+    model = load(path, device, options.pipeline, interpolant, options.base, narrow=True, **arguments)
     discrete = SamplerOptions(model.sampling.sampler).discrete
     if options.protocol:
         trained = model.sampling.noise_scale_for(model.shape)  # it belongs to the weights, not to a protocol

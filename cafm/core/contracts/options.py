@@ -266,6 +266,7 @@ class FamilyOptions(ComponentOptions):
     describe(pipeline): returns the card of such a `Pipeline`.
     subfolder: where such a pipeline keeps the network.
     rename(name): returns the network's name for one of the tensors there.
+    narrow: whether commands that only sample may keep its blocks' weights in the 16 bits of their file.
     format: its name for `cafm export --format`.
     export(model): returns a `FileExport` or a `PipelineExport`.
     protocols: by name, the `SamplingProtocol`s that it adds to `Sampling.protocol`.
@@ -277,6 +278,7 @@ class FamilyOptions(ComponentOptions):
     describe: Method = None
     subfolder: str = "transformer"
     rename: Method = None
+    narrow: bool = False
     format: str | None = None
     export: Method = None
     protocols: Mapping[str, Any] = {}

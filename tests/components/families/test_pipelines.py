@@ -143,7 +143,7 @@ def test_a_folder_with_only_fp16_variants_loads_and_exports(tiny, tmp_path, monk
     assert_export_draws_alike(tmp_path / "half", tmp_path / "out", monkeypatch, capsys)
 
 
-def test_a_hub_name_fetches_no_variants_and_no_pickles(edited, tmp_path, monkeypatch):
+def test_a_hub_name_fetches_no_variants_and_no_pickles(edited, photos, tmp_path, monkeypatch):
     folder = edited("sdxl")
     for file in list(folder.glob("*/*.safetensors")):
         for suffix in (".fp16.safetensors", ".bin"):
@@ -160,6 +160,18 @@ def test_a_hub_name_fetches_no_variants_and_no_pickles(edited, tmp_path, monkeyp
     assert ours("owner/name").sample(PROMPTS).equal(ours(folder).sample(PROMPTS))
     fetched = {file.name.partition(".")[2] for file in (tmp_path / "owner/name").rglob("*.*")}
     assert fetched == {"json", "safetensors"}
+    scoring = [f"--reference={photos}", "--extractor=Identity", "--metrics=KernelDistance", "--count=4"]
+    assert main(["evaluate", "owner/name", *scoring, "--steps=1"]) == 0
+
+
+@pytest.mark.parametrize("name", ["sdxl", "flux"])
+def test_weights_stored_in_16_bits_may_stay_so_and_draw_the_same(name, edited):
+    folder = edited(name)
+    (file,) = folder.glob(f"[ut][nr]*/{WEIGHTS}")
+    save_file({key: tensor.bfloat16() for key, tensor in load_file(file).items()}, file)
+    wide, narrow = (with_steps(cafm.load(folder, narrow=on).with_size(32, 32), 2) for on in (False, True))
+    assert narrow.sample("a cat").equal(wide.sample("a cat"))
+    assert {p.dtype for p in narrow.generator.parameters()} == {torch.float32, torch.bfloat16}
 
 
 def test_sd3_needs_no_t5(edited, monkeypatch):
