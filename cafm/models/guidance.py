@@ -7,6 +7,7 @@ from torch import Tensor
 from cafm.core.contracts.options import NetworkOptions
 from cafm.core.generator import Generator
 from cafm.models.sampling import Sampling
+from cafm.utils.errors import require
 
 
 class GuidedField:
@@ -26,6 +27,10 @@ class GuidedField:
         self.condition = condition
         self.empty = empty
         self.options = NetworkOptions(generator.network)
+        require(
+            not self.options.takes_guidance or sampling.channels is None,
+            "This model takes the guidance scale as an input, so it cannot guide only some channels.",
+        )
         self.both = None  # stays so for prompts that are padded to different lengths
         if empty is not None and all(v.shape == empty[key].shape for key, v in condition.items(True, True)):
             self.both = TensorDict.cat([condition, empty])
