@@ -1,7 +1,7 @@
 """CAFM's logits and losses for plain modules, in a training loop of your own. Here too, t = 0 is data."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,9 @@ from cafm.components.contrastives import LeastSquares
 from cafm.components.interpolants import Linear
 from cafm.components.objectives.cafm import CAFM
 from cafm.components.regularizers import Centering
+from cafm.core.contracts import KINDS
 from cafm.core.contracts.flow import Interpolant, Prediction, TimeSampler
-from cafm.core.contracts.options import NetworkOptions
+from cafm.core.contracts.options import NetworkOptions, RegularizerOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR, Batch, Contrastive, Regularizer, Verdict
 from cafm.core.generator import Generator
 from cafm.derivatives.callables import Mode, fresh_casts, judge
@@ -47,8 +48,7 @@ def jvp_logits(
     )
     x_t = _widened(x_t)
     t = _times(t, x_t)
-    is_frozen = isinstance(D, nn.Module) and not any(p.requires_grad for p in D.parameters())
-    trained = not is_frozen or x_t.requires_grad or t.requires_grad
+    trained = not _is_frozen(D) or x_t.requires_grad or t.requires_grad
     return judge(D, x_t, t, stacked.to(x_t.dtype), condition, mode, trained)
 
 
@@ -95,6 +95,20 @@ def _loss(
     step: int = 0,
     mode: Mode = "reverse",
 ) -> Tensor:
+    _require_components(interpolant=interpolant, time_sampler=times, contrastive=contrastive)
+    require(isinstance(regularizers, Sequence | None), "regularizers must be a list.")
+    for regularizer in regularizers or ():
+        _require_components(regularizer=regularizer)
+        require(
+            not RegularizerOptions(regularizer).models,
+            "Only `cafm train` builds a regularizer's frozen models.",
+        )
+    require(prediction in (None, *get_args(Prediction)), f"prediction must be one of {get_args(Prediction)}.")
+    trained = G if player == GENERATOR else D
+    require(
+        not (_is_frozen(trained) and torch.is_grad_enabled()),
+        f"The {player} has no trainable weights. Call its requires_grad_() first.",
+    )
     x = _widened(x).detach()
     require(t is None or times is None, "Give either t or times.")
     drawn: Any = t
@@ -114,12 +128,19 @@ def _loss(
     models = {GENERATOR: _generator(G, interpolant, prediction), DISCRIMINATOR: discriminator}
     with fresh_casts(x.device):
         losses = objective(player, models, Batch(x, noise, _times(drawn, x).detach(), condition), step)
-    loss = torch.stack(list(losses.terms.values())).sum()
-    require(
-        loss.requires_grad or not torch.is_grad_enabled(),
-        f"The {player} has no trainable weights. Call its requires_grad_() first.",
-    )
-    return loss
+    return torch.stack(list(losses.terms.values())).sum()
+
+
+def _require_components(**given: Any) -> None:
+    for kind, value in given.items():
+        require(
+            value is None or (isinstance(value, KINDS[kind]) and not isinstance(value, type)),
+            f'{value!r} is no {kind.replace("_", " ")}. Build one with cafm.make("NAME").',
+        )
+
+
+def _is_frozen(network: Network) -> bool:
+    return isinstance(network, nn.Module) and not any(p.requires_grad for p in network.parameters())
 
 
 def _generator(G: Any, interpolant: Interpolant | None, prediction: Prediction | None) -> Generator:

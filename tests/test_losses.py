@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import cafm
 from cafm import UsageError
@@ -130,12 +131,20 @@ def test_mistakes_are_named():
         "shape of x": lambda: cafm.generator_loss(D, D, x),
         "must be floats": lambda: cafm.generator_loss(G, D, x.byte()),
         "no trainable weights": lambda: cafm.generator_loss(copy.deepcopy(G).requires_grad_(False), D, x),
+        "torch.utils.checkpoint": lambda: cafm.discriminator_loss(
+            G, lambda x, t: checkpoint(D, x, t, use_reentrant=False), x
+        ),
+        "replace_all_batch_norm": lambda: cafm.discriminator_loss(G, mixing, x, mode="forward"),
+        "'Hinge' is no contrastive": lambda: cafm.generator_loss(G, D, x, contrastive="Hinge"),
         "a single one": lambda: cafm.jvp_logits(D, x, 0.5, x),
         "t must have": lambda: cafm.jvp_logits(D, x, torch.rand(8, 1), [x]),
     }
     for message, mistake in cases.items():
         with pytest.raises(UsageError, match=message):
             mistake()
+    torch.func.replace_all_batch_norm_modules_(mixing)
+    cafm.discriminator_loss(G, mixing, x, mode="forward").backward()
+    assert gradient(mixing).any()
 
 
 def test_the_readmes_loop_teaches_g_the_datas_mean():

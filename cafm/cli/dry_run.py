@@ -7,7 +7,7 @@ from cafm.config.config import Config
 from cafm.core.contracts.data import Cursor
 from cafm.parallel.world import World
 from cafm.studies.plan import Plan, is_study
-from cafm.training.branch import Branch, branch_of, continuing
+from cafm.training.branch import Branch, branch_of, continuing, pin_init
 from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.inputs import identify
@@ -35,7 +35,9 @@ def dry_run(config: Config, ranks: int) -> Iterator[str]:
         config = continuing(config, branch.config)
         missing = dict.fromkeys(str(binding.key) for binding in config.missing)
         experiment = assemble(config, branch.config)
-        branch.begin(experiment, identify(experiment, experiment.usage.effective(), World(CPU)))
+        inputs = identify(experiment, experiment.usage.effective(), World(CPU))
+        pin_init(experiment, branch.inputs, inputs)
+        branch.begin(experiment, inputs)
         yield _check_run(experiment, ranks, "DATA" not in missing)
     else:
         missing = dict.fromkeys(str(binding.key) for binding in config.missing)

@@ -15,7 +15,7 @@ from cafm.utils.errors import require
 
 INTERACTING = (
     "Reverse mode needs a discriminator that treats samples independently. "
-    "Set JVP.mode = 'forward' for this one, or in a loop of your own pass mode='forward'."
+    "Use forward mode: JVP.mode = 'forward' in gin, or mode='forward' in a loop of your own."
 )
 
 

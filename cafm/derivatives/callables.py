@@ -35,6 +35,16 @@ def judge(
     Unless `trained`, a backward pass from them reaches only the velocities.
     """
     require(mode in ("reverse", "forward"), f"mode must be 'reverse' or 'forward', not {mode!r}.")
+    require(
+        not torch.is_inference_mode_enabled(),
+        "The logits need autograd. Use torch.no_grad(), not inference_mode().",
+    )
+    if mode == "forward" and isinstance(discriminator, nn.Module):
+        require(
+            not any(has_batch_statistics(m) and m.track_running_stats for m in discriminator.modules()),
+            "Forward mode cannot update a BatchNorm's statistics. Call "
+            "torch.func.replace_all_batch_norm_modules_(D) once, or put the norms in evaluation mode.",
+        )
     extra = () if condition is None else (condition,)
 
     def function(x: Tensor, t: Tensor) -> Tensor:

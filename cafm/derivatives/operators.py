@@ -14,9 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from cafm.core.network import Carry
 from cafm.derivatives.attention import attend
+from cafm.utils.errors import UsageError
 
 warnings.filterwarnings("ignore", r"`torch\.jit\.script` is")  # torch's forward mode calls it on first use
 
@@ -53,9 +55,22 @@ class _Replacing(TorchFunctionMode):
     def __init__(self, replacements: Mapping[Any, Callable[..., Tensor]]) -> None:
         super().__init__()
         self.replacements = replacements
+        self.outer_hooks = _saving_hooks()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in self.replacements or function is functional.multi_head_attention_forward:
+            hooks = _saving_hooks()
+            if hooks and hooks != self.outer_hooks and hooks[0].__module__ == checkpoint.__name__:
+                raise UsageError(  # it would recompute with torch's operators, and mix up what they saved
+                    "D checkpoints attention or a norm with torch.utils.checkpoint, which gives wrong second "
+                    "derivatives. Turn that off. In `cafm train`, set Execution.recompute = True instead."
+                )
         return self.replacements.get(function, function)(*args, **(kwargs or {}))
+
+
+def _saving_hooks() -> Any:
+    """Return the functions that now pack and unpack the tensors which autograd saves, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def _standardize(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:

@@ -23,8 +23,8 @@ from cafm.training.checkpoint_files import (
 from cafm.training.experiment import Experiment
 from cafm.training.inheritance import keep_inferred
 from cafm.training.inputs import DATA, INIT, REFERENCE, Inputs, require_same_classes
+from cafm.training.logs import read_metrics, write_metrics
 from cafm.utils.errors import UsageError, require
-from cafm.utils.files import copy_file
 
 BRANCH = "BRANCH"
 SETTING = Key("", "Run", "branch")
@@ -74,8 +74,17 @@ class Branch:
                 f"{run} has no {player} to continue. To take only its weights, give it as INIT.",
             )
         require_same_classes(run, self.inputs, current)
+        for name, setting in ((INIT, "init"), ("Run.discriminator_init", "discriminator_init")):
+            began_alike = self.config.get(Key("", "Run", setting)) and name not in self.changed_inputs(
+                current
+            )
+            if getattr(experiment.run, setting) and not began_alike:
+                require(
+                    name != INIT or not _is_inherited(experiment),
+                    f"A teacher needs the INIT that {run} began with. Restore it.",
+                )
+                raise UsageError(f"{name} has no effect, since {run} began with other weights. Leave it out.")
         for name in self.changed_inputs(current):
-            require(name != INIT, f"INIT has no effect, since {run} began with other weights. Leave it out.")
             is_encoder = name in components("codec") or name in components("conditioner")
             require(not is_encoder, f"{run} was trained with another {name}, which a branch must keep.")
         moved = self.inputs.location_keys(set(current.digests) - set(self.changed_inputs(current)))
@@ -106,10 +115,15 @@ class Branch:
             progress.data = []  # a position in another stream
         return progress
 
-    def copy_logs(self, folder: Path) -> None:
-        """Begin the new run's curves with those of its origin. The logs drop any rows after the branch."""
-        if (metrics := self.checkpoint.parents[1] / files.METRICS_FILE).exists():
-            copy_file(metrics, folder / files.METRICS_FILE)
+    def copy_logs(self, folder: Path, config: Config, current: Inputs) -> None:
+        """Begin the new run's curves with those of its origin, without scores that were measured otherwise."""
+        rows = read_metrics(self.checkpoint.parents[1] / files.METRICS_FILE)
+        if changes(self.config, config, scoring=True) or REFERENCE in self.changed_inputs(current):
+            rows = [
+                {name: value for name, value in row.items() if not name.startswith("evaluation/")}
+                for row in rows
+            ]
+        write_metrics(folder / files.METRICS_FILE, rows)
 
 
 def branch_of(config: Config) -> str | None:
@@ -136,7 +150,7 @@ def check_settings(earlier: Config, step: int, experiment: Experiment, origin: s
     """Refuse a branch from `step` that has no steps left, or that changes its networks. Return the other changes."""
     require(
         experiment.run.steps > step,
-        f"{origin} has taken {step:,} steps, which count towards STEPS. Raise STEPS above that.",
+        f"{origin} has taken {step:,} steps, which count towards the branch's. Raise STEPS, or Run.steps, above that.",
     )
     found = [change for change in changes(earlier, experiment.usage.effective()) if change.key != SETTING]
     names = {key.name for key in earlier.bindings}
@@ -152,9 +166,22 @@ def check_settings(earlier: Config, step: int, experiment: Experiment, origin: s
     return found
 
 
-def origin_digest(location: str, folder: Path, config: Config) -> str | None:
-    """Identify what BRANCH names now, for the branch in `folder`. A run stands for its checkpoint at that step."""
-    step = (Inputs.read(folder, config).branch or {}).get("step")
+def pin_init(experiment: Experiment, recorded: Inputs, current: Inputs) -> None:
+    """Keep the recorded identity of an INIT that a branch has inherited and does not read. Its file may change."""
+    has_teacher = any(frozen.weights and not frozen.location for frozen in experiment.frozen.values())
+    if _is_inherited(experiment) and not has_teacher:
+        current.digests.pop(INIT, None)
+        current.add(INIT, recorded.digests.get(INIT), "Run.init")
+
+
+def _is_inherited(experiment: Experiment) -> bool:
+    init = experiment.usage.config.macros.get(INIT)
+    return bool(init and init.origin == BRANCH)
+
+
+def origin_digest(location: str, recorded: Inputs) -> str | None:
+    """Identify what BRANCH names now, for a branch that resumes. A run stands for its checkpoint at that step."""
+    step = (recorded.branch or {}).get("step")
     checkpoint = _checkpoint(location, step)
     return _digest(checkpoint) if checkpoint else None
 

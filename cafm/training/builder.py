@@ -118,7 +118,7 @@ class Builder:
             build = partial(factory, **given | arguments)
         else:
             build = partial(supply, factory, **self._offered(component, "field", arguments))
-        with gin.config_scope([name]), seeded(CPU, self.run.seed, "frozen", name):
+        with gin.config_scope([name]), seeded(CPU, "frozen", name):  # no SEED, which a branch may change
             return construct(component.cls, build).eval().requires_grad_(False)
 
     def _network(

@@ -22,7 +22,7 @@ class Logs:
     def __init__(self, folder: Path, step: int, steps: int, batch: int) -> None:
         path = folder / METRICS_FILE
         kept = [row for row in read_metrics(path) if step and row["step"] <= step]
-        write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
+        write_metrics(path, kept)
         self.file = path.open("a", encoding="utf-8")
         self.board = SummaryWriter(str(folder), purge_step=step + 1 if step else 0)
         self.batch, self.step, self.clock = batch, step, time.perf_counter()
@@ -70,6 +70,11 @@ class NoLogs(Logs):
         pass
 
     advance = write = picture = flush = close = _ignore  # type: ignore[assignment]
+
+
+def write_metrics(path: Path, rows: list[LogRow]) -> None:
+    """Replace a `metrics.jsonl`."""
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def read_metrics(path: Path) -> list[dict[str, float]]:

@@ -23,6 +23,7 @@ from cafm.parallel.sharded import assign, gathered, local
 from cafm.training import folder as files
 from cafm.training.checkpoint_files import Progress
 from cafm.training.experiment import Experiment
+from cafm.training.inputs import INIT, Inputs
 from cafm.training.meter import LogRow
 from cafm.training.previews import Previews, load_decoder
 from cafm.training.score_report import report_scores
@@ -134,7 +135,10 @@ class Outputs:
             return
         network, values = self.model.generator.network, {}
         with suppress(UsageError):
-            values = generator_values(read_weights(self.run.init), network, self.experiment)
+            init, inputs = read_weights(self.run.init), Inputs.read(self.folder, self.experiment.usage.config)
+            was_replaced = any(entry["input"] == INIT for entry in inputs.accepted)
+            if inputs.digests.get(INIT) == digest_of(init) and not was_replaced:
+                values = generator_values(init, network, self.experiment)
         tensors = tensors_of(network)
         if all(self.world.gather(values.keys() >= tensors.keys())):
             kept = {name: local(tensor).to(CPU, copy=True) for name, tensor in tensors.items()}

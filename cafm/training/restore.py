@@ -15,26 +15,23 @@ from cafm.utils import nested
 logger = logging.getLogger(__name__)
 
 
-def restore(trainer: Trainer, checkpoint: Path, group: Any = None, branching: bool = False) -> None:
+def restore(trainer: Trainer, checkpoint: Path, group: Any = None) -> None:
     """Load all that `checkpoint` holds, whichever layout saved it. `group` holds the ranks that read together.
 
-    When `branching`, an optimizer that has been replaced or has gained state starts afresh.
+    In a branch, an optimizer that has been replaced, or that needs other state, starts afresh.
     """
     is_version_1 = read_manifest(checkpoint)["format"] == 1
-    rest = _version_1_state(trainer) if is_version_1 else _read_state(checkpoint, trainer.world)
     shapes = stored_shapes(checkpoint)
-    fresh: set[str] = set()
+    rest = _version_1_state(trainer, shapes) if is_version_1 else _read_state(checkpoint, trainer.world)
+    trainer.components.load_state_dict(rest["components"], rest["ranks"] == trainer.world.size)
+    fresh = {}
     for name, player in trainer.players.items():
-        saved, optimization = rest["optimizers"][name], player.optimization
-        if saved["method"] == optimization.name:
-            optimization.prepare(saved)
-        own = {f"{name}/{key}" for key in optimization.tensors()}
-        if saved["method"] != optimization.name:
-            logger.info(f"The {name}'s optimizer starts afresh, since it was {saved['method']}.")
-            fresh |= own
-        elif branching:  # such as a first moment, where β₁ was 0
-            fresh |= {key for key in own - shapes.keys() if not (is_version_1 and "/steps/" in key)}
-    state = {name: tensor for name, tensor in trainer.state().items() if name not in fresh}
+        if player.optimization.can_continue(rest["optimizers"][name]):
+            player.optimization.prepare(rest["optimizers"][name])
+        else:
+            fresh[name] = player.optimization
+    unsaved = {f"{name}/{key}" for name, optimization in fresh.items() for key in optimization.tensors()}
+    state = {name: tensor for name, tensor in trainer.state().items() if name not in unsaved}
     if is_version_1:
         _use_version_1_names(state, shapes, trainer)
     trainer.extras = read_tensors(checkpoint, EXTRAS, state, group)
@@ -43,7 +40,12 @@ def restore(trainer: Trainer, checkpoint: Path, group: Any = None, branching: bo
     if is_version_1:
         for name, player in trainer.players.items():
             player.counts.copy_(state[f"{name}/updates"][:1])
-    trainer.components.load_state_dict(rest["components"], rest["ranks"] == trainer.world.size)
+    for name, optimization in fresh.items():
+        optimization.reset()  # only now, since it may copy the weights
+        if trainer.updates()[name]:
+            logger.info(
+                f"The {name}'s optimizer starts afresh, since its saved state does not suit its settings."
+            )
 
 
 def _read_state(checkpoint: Path, world: World) -> dict[str, Any]:
@@ -54,10 +56,21 @@ def _read_state(checkpoint: Path, world: World) -> dict[str, Any]:
     return first
 
 
-def _version_1_state(trainer: Trainer) -> dict[str, Any]:
-    """Version 1 had one optimizer, and no components with state."""
-    adam = {"method": "AdamW", "started": True, "values": {}}
-    return {"ranks": trainer.world.size, "components": {}, "optimizers": dict.fromkeys(trainer.players, adam)}
+def _version_1_state(trainer: Trainer, shapes: dict[str, Any]) -> dict[str, Any]:
+    """Describe the state of version 1, which had only AdamW, and no components with state."""
+    optimizers = {}
+    for player in trainer.players:
+        moments = (f"{player}/first_moment/", f"{player}/second_moment/")
+        own = {
+            name.removeprefix(f"{player}/"): size for name, size in shapes.items() if name.startswith(moments)
+        }
+        own["steps/group0"] = shapes[f"{player}/updates"]
+        tensors = {
+            name: [list(size), None, None] for name, size in own.items()
+        }  # AdamW allocates them itself
+        nothing: dict[str, Any] = {key: {} for key in ("values", "shared", "own")}
+        optimizers[player] = {"method": "AdamW", "settings": None, "tensors": tensors, **nothing}
+    return {"ranks": trainer.world.size, "components": {}, "optimizers": optimizers}
 
 
 def _use_version_1_names(state: dict[str, Tensor], shapes: dict[str, Any], trainer: Trainer) -> None:

@@ -11,14 +11,14 @@ from cafm.config.config import Config
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.training import folder as files
-from cafm.training.branch import BRANCH, SETTING, Branch, branch_of, continuing, origin_digest
+from cafm.training.branch import BRANCH, SETTING, Branch, branch_of, continuing, origin_digest, pin_init
 from cafm.training.checkpoint_files import Progress
 from cafm.training.checkpoints import Checkpoints
 from cafm.training.costs import outline
 from cafm.training.experiment import Experiment, assemble
 from cafm.training.history import History
 from cafm.training.inheritance import keep_inferred
-from cafm.training.inputs import DATA, identify
+from cafm.training.inputs import DATA, Inputs, identify
 from cafm.training.loop import run_loop
 from cafm.training.outputs import Outputs
 from cafm.training.restore import restore
@@ -52,9 +52,12 @@ def train_run(
     effective, steps = experiment.usage.effective(), experiment.run.steps
     inputs = identify(experiment, effective, world)
     if branch:
+        pin_init(experiment, branch.inputs, inputs)
         world.on_first(branch.check, experiment, inputs)
     elif location:
-        inputs.add(BRANCH, world.on_first(origin_digest, location, folder, effective), str(SETTING))
+        recorded = world.on_first(Inputs.read, folder, effective)
+        pin_init(experiment, recorded, inputs)
+        inputs.add(BRANCH, world.on_first(origin_digest, location, recorded), str(SETTING))
 
     with exclusive(folder, world):
         history = world.on_first(History, folder, effective, inputs, accept)
@@ -74,7 +77,7 @@ def train_run(
                 progress, source = branch.begin(experiment, history.current), branch.checkpoint
             trainer = Trainer(experiment, world, resuming=source is not None)
             if source:
-                restore(trainer, source, checkpoints.group, branching=branch is not None)
+                restore(trainer, source, checkpoints.group)
             if source and not branch:
                 logger.info(f"Resuming from step {progress.step:,}.")
             if DATA in history.changed:
@@ -82,7 +85,7 @@ def train_run(
             outputs = Outputs(experiment, trainer, folder)  # may still refuse, so it comes before any change
             world.on_first(history.begin, progress.step, steps)
             if branch:
-                world.on_first(branch.copy_logs, folder)
+                world.on_first(branch.copy_logs, folder, effective, inputs)
             run_loop(experiment, trainer, checkpoints, progress, outputs)
 
 

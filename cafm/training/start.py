@@ -48,7 +48,7 @@ def fill_unsaved(experiment: Experiment) -> None:
 def fill_frozen(experiment: Experiment) -> None:
     """Give the teachers and backbones their weights."""
     for name, frozen in experiment.frozen.items():
-        _fill(frozen.network, frozen_values(name, experiment), experiment.run.seed, name)
+        _fill(frozen.network, frozen_values(name, experiment), "frozen", name)
 
 
 def frozen_values(name: str, experiment: Experiment) -> dict[str, Tensor]:

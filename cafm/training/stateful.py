@@ -1,5 +1,6 @@
 """Finds the components of a run that observe its statistics or keep state, and saves and restores that state."""
 
+import hashlib
 import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -7,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from cafm.core.contracts.options import StateOptions
-from cafm.core.registry import spec_of
+from cafm.core.registry import spec_of, written
 from cafm.utils import nested
 from cafm.utils.errors import UsageError, require
 
 if TYPE_CHECKING:
     from cafm.training.experiment import Experiment
 
+ENCODERS = ("codec", "conditioner")
 logger = logging.getLogger(__name__)
 
 
@@ -48,30 +50,66 @@ class StatefulComponents:
                 f"{title} observes the run, so it needs state_dict and load_state_dict to resume. "
                 "If it remembers nothing, return {} from the first.",
             )
-        for name, state in self.state_dict().items():  # now, and not at the first checkpoint
-            try:
-                nested.to_bytes(state)
-            except UsageError as error:
-                raise UsageError(
-                    f"The state of {name.rpartition(':')[2]} cannot be saved. {error.message}"
-                ) from None
+            if isinstance(part, nn.Module) and spec_of(part).kind not in ENCODERS:
+                _warn_of_weights(part, experiment)
+        # Serialising now also refuses a state that cannot be saved, long before the first checkpoint.
+        self.initial = {name: _digests(part, part.state_dict()) for name, part in self.stateful.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return each component's state."""
-        return {name: part.state_dict() for name, part in self.stateful.items()}
+        """Return each component's state, with the settings and the state that it began with."""
+        return {
+            name: {"state": part.state_dict(), "settings": written(part), "initial": self.initial[name]}
+            for name, part in self.stateful.items()
+        }
 
-    def load_state_dict(self, states: dict[str, Any], same_ranks: bool) -> None:
+    def load_state_dict(self, saved: dict[str, Any], same_ranks: bool) -> None:
         """Restore the saved states. Components that were not saved, as in a branch, keep their starting state."""
         for name, part in self.stateful.items():
-            if name in states and (same_ranks or not StateOptions(part).per_rank):
-                part.load_state_dict(states[name])
+            if name in saved and (same_ranks or not StateOptions(part).per_rank):
+                part.load_state_dict(self._under_new_settings(name, saved[name]))
             else:
                 cause = (
                     "the number of ranks has changed"
-                    if name in states
+                    if name in saved
                     else "the checkpoint has no state of it"
                 )
                 logger.info(f"{spec_of(part).name} starts afresh, since {cause}.")
+
+    def _under_new_settings(self, name: str, saved: dict[str, Any]) -> Any:
+        """Return the saved state, without the entries through which it would undo a branch's new settings."""
+        part, state, initial = self.stateful[name], saved["state"], saved["initial"]
+        if saved["settings"] == written(part):
+            return state
+        affected = [key for key, digest in self.initial[name].items() if initial.get(key) != digest]
+        reached, fresh = _digests(part, state), part.state_dict()
+        for key in affected:
+            require(
+                reached.get(key) == initial.get(key),
+                f"The new settings of {spec_of(part).name} would be lost: they set {key or 'its state'}, which "
+                "training has changed since. Branch from an earlier checkpoint, or keep settings out of the state.",
+            )
+        if not isinstance(state, dict):
+            return fresh if affected else state
+        return state | {key: fresh[key] for key in affected}
+
+
+def _digests(component: Any, state: Any) -> dict[Any, str]:
+    """Return a digest of each entry of a state, or of the whole under None if it is no dictionary."""
+    entries = state if isinstance(state, dict) else {None: state}
+    try:
+        return {key: hashlib.sha256(nested.to_bytes(value)).hexdigest() for key, value in entries.items()}
+    except UsageError as error:
+        raise UsageError(f"The state of {spec_of(component).name} cannot be saved. {error.message}") from None
+
+
+def _warn_of_weights(component: nn.Module, experiment: "Experiment") -> None:
+    """Say that a component's own parameters stay as they are. That is right for a pretrained network."""
+    built = {parameter for _, network in experiment.networks for parameter in network.parameters()}
+    if own := [name for name, p in component.named_parameters() if p.requires_grad and p not in built]:
+        logger.warning(
+            f"Warning: no optimizer trains the parameters of {spec_of(component).name}, such as {own[0]}. "
+            "Freeze them, or make them part of a player's model."
+        )
 
 
 def _walk(place: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -88,5 +126,5 @@ def _walk(place: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _keeps_state(component: Any) -> bool:
     if getattr(type(component), "state_dict", None) is nn.Module.state_dict:
         # An objective's tensors are saved beside the weights, and an encoder's are pretrained.
-        return spec_of(component).kind not in ("objective", "codec", "conditioner")
+        return spec_of(component).kind not in ("objective", *ENCODERS)
     return bool(StateOptions(component).state_dict)

@@ -34,7 +34,11 @@ def to_bytes(state: Any) -> bytes:
             return {"array": keep(torch.from_numpy(np.array(value))), "scalar": isinstance(value, np.generic)}
         if isinstance(value, bool | int | float | str | None):
             return value
-        if isinstance(value, Tensor) and not hasattr(value, "placements"):
+        if hasattr(value, "placements"):
+            raise UsageError(
+                "A checkpoint cannot hold sharded tensors inside nested state. Use PARALLEL=ddp."
+            )
+        if isinstance(value, Tensor):
             return {"tensor": keep(value), "on_cpu": value.device.type == "cpu"}
         if isinstance(value, TensorDict):
             return {"tensordict": encode(dict(value.items())), "batch_size": list(value.batch_size)}

@@ -9,14 +9,66 @@ import cafm
 from cafm.contracts.training import Losses, Verdict
 
 
+class Unusual(torch.optim.Optimizer):
+    """Keeps state in every place that published optimizers do, and allocates some of it late."""
+
+    def __init__(self, groups):
+        super().__init__([group | {"history": []} for group in groups], {"lr": 1e-3})
+        self.calls = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.calls += 1
+        self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
+        for group in self.param_groups:
+            group["history"].append(self.calls)
+            for weight in group["params"]:
+                weight -= (
+                    group["lr"]
+                    * weight.grad.sign()
+                    / (self.calls + self.state["k"][0] + sum(group["history"]))
+                )
+                if self.calls % 2 == 0:
+                    weight.copy_(self.state[weight].setdefault("slow", weight.clone()).lerp_(weight, 0.5))
+
+    def state_dict(self):
+        return super().state_dict() | {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state.pop("calls")
+        super().load_state_dict(state)
+
+
+@cafm.register("curve")
+class Decaying:
+    """A rate that falls with each update of G. Its state begins as one of its settings."""
+
+    def __init__(self, start: float = 1e-3):
+        self.rate, self.steps = start, 0
+
+    def __call__(self, step):
+        return self.rate * (1 + self.steps / 100)
+
+    def observe(self, step, player, statistics):
+        self.steps += 1
+        self.rate *= 0.9 if player == "generator" else 1
+
+    def state_dict(self):
+        return {"rate": self.rate, "steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.rate, self.steps = state["rate"], state["steps"]
+
+
 @cafm.register("optimizer")
 class AnyTorch:
-    def __init__(self, name: str = "Adam"):
-        self.name = name
+    def __init__(self, name: str = "Adam", options: dict | None = None):
+        self.name, self.options = name, options or {}
 
     def __call__(self, parameters):
         first, *rest = parameters.values()
-        return getattr(torch.optim, self.name)([{"params": [first], "lr_scale": 0.5}, {"params": rest}])
+        cls = Unusual if self.name == "Unusual" else getattr(torch.optim, self.name)
+        return cls([{"params": [first], "lr_scale": 0.5}, {"params": rest}], **self.options)
 
 
 @cafm.register("regularizer")

@@ -165,3 +165,16 @@ def test_check_says_what_a_branch_changes(warm, capsys):
     settings = [*RUN, *CURVE, f"BRANCH={warm}", "Alternating.ratio=5"]
     assert main(["check", f"--gin={CAFM}", *(f"--set={text}" for text in settings)]) == 0
     assert "Alternating.ratio was 2 and is now 5" in "".join(capsys.readouterr())
+
+
+def test_a_branch_needs_no_init_and_takes_none_in_vain(fm, tmp_path):
+    init = shutil.copytree(fm, tmp_path / "init")
+    warm = cafm.train(CAFM, [*RUN, f"INIT={init}", "STEPS=6"], tmp_path / "warm")
+    cafm.train("gin/small/fm.gin", [*SHORT, "MLP.width=8", "STEPS=13"], init)
+    for steps in (9, 12):
+        branch = cafm.train(CAFM, [*RUN, *SCORED, f"BRANCH={warm}", f"STEPS={steps}"], tmp_path / "branch")
+    assert not (branch / "start.json").exists()  # those weights are gone
+    with pytest.raises(UsageError, match="INIT has no effect"):
+        cafm.train(
+            "gin/small/fm.gin", [*SHORT, "STEPS=20", f"BRANCH={init}", f"INIT={fm}"], tmp_path / "other"
+        )

@@ -30,7 +30,7 @@ from tests.helpers import (
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
 
 RUN = [*SHORT, "DATA=@Ring()"]
-TORCH = ["SGD", "Adam", "NAdam", "Adagrad", "Adafactor", "ASGD", "Rprop"]
+TORCH = ["SGD", "Adam", "NAdam", "Adagrad", "Adafactor", "ASGD", "Rprop", "Unusual"]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,8 @@ def resumed_and_unbroken(file, overrides, folder):
 
 def component_state(run, rank=0):
     *_, last = sorted((run / "checkpoints").glob("step-*"))
-    return nested.read(last / "state" / f"rank-{rank:05d}.safetensors", CPU)["components"]
+    saved = nested.read(last / "state" / f"rank-{rank:05d}.safetensors", CPU)["components"]
+    return {name: entry["state"] for name, entry in saved.items()}
 
 
 @pytest.mark.parametrize("name", TORCH)
@@ -153,6 +154,34 @@ def test_a_component_sees_every_step_once_and_keeps_its_state(files, tmp_path):
         (row["step"] - 1, row.get("generator/loss", row.get("discriminator/loss"))) for row in rows
     ]
     assert [row["generator/updates"] for row in rows] == [step // 2 for step in range(1, 13)]
+
+
+def test_saved_state_never_undoes_the_new_settings_of_a_branch(files, tmp_path):
+    file, settings = files / "cafm.gin", [*RUN, "WARMUP=4", "generator/Optimizer.rate=@Decaying()"]
+    warm = cafm.train(file, [*settings, "STEPS=4"], tmp_path / "warm")
+    branch = cafm.train(file, [*settings, "Decaying.start=0.01", f"BRANCH={warm}"], tmp_path / "branch")
+    unbroken = cafm.train(file, [*settings, "Decaying.start=0.01"], tmp_path / "unbroken")
+    assert_identical(final_state(branch), final_state(unbroken))
+    with pytest.raises(UsageError, match="settings of Decaying would be lost: they set rate"):
+        cafm.train(file, [*settings, "STEPS=20", f"BRANCH={branch}"], tmp_path / "late")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (["Optimizer.method=@AnyTorch()", "AnyTorch.name=RMSprop"], "AnyTorch.options={'centered': True}"),
+        (["Optimizer.method=@Muon()"], "Muon.exclude=['*readout*']"),
+    ],
+)
+def test_an_optimizer_that_needs_other_state_starts_afresh_in_a_branch(
+    files, tmp_path, caplog, before, after
+):
+    first = cafm.train(files / "fm.gin", [*RUN, *before, "STEPS=6"], tmp_path / "first")
+    branch = cafm.train(files / "fm.gin", [*RUN, *before, after, f"BRANCH={first}"], tmp_path / "branch")
+    assert "optimizer starts afresh" in caplog.text
+    state = final_state(branch)
+    assert state["generator/updates"] == 12
+    assert {float(t.max()) for name, t in state.items() if "/step" in name} == {6}
 
 
 def test_a_checkpoint_of_version_2_still_resumes(tmp_path):
