@@ -8,6 +8,7 @@ from cafm.data import remote_index
 from cafm.data.records import Record
 from cafm.data.remote_index import Place, RemoteIndex, fetch, record_at, stored_bytes
 from cafm.data.storage.background import in_background
+from cafm.data.storage.routes import Routes
 
 Choice = tuple[int, list[int]]  # a step's bucket, and the numbers of its samples
 
@@ -23,7 +24,7 @@ class ReadAhead:
     """Serves the steps `first`, `first + stride`… in turn. Chunks start at one step, so the first comes soon."""
 
     def __init__(self, index: RemoteIndex, choose: Callable[[int], Choice], first: int, stride: int) -> None:
-        self.index, self.choose = index, choose
+        self.index, self.choose, self.routes = index, choose, Routes()
         self.steps, self.limit = itertools.count(first, stride), 1
         self.chunk, self.coming = Chunk({}, {}), in_background(self._next_chunk)
         in_background(index.fill_cache)
@@ -49,4 +50,4 @@ class ReadAhead:
             places += (new := [self.index.find(number) for number in numbers])
             size += sum(map(stored_bytes, new))
         self.limit = min(2 * size, remote_index.CHUNK_BYTES)
-        return Chunk(choices, fetch(places))
+        return Chunk(choices, fetch(places, self.routes))

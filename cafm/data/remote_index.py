@@ -17,6 +17,7 @@ from cafm.data.storage.background import map_in_threads
 from cafm.data.storage.cache import RemoteShard, ShardCache
 from cafm.data.storage.download import copy_remote
 from cafm.data.storage.pieces import Piece, fetch_pieces
+from cafm.data.storage.routes import Routes
 from cafm.data.stored_index import Scan, address_of_index, read_index
 from cafm.utils.errors import UsageError
 from cafm.utils.files import CacheEntry
@@ -127,7 +128,7 @@ class RemoteShardIndex(ShardIndex):
         return found.to_bytes()
 
 
-def fetch(places: Iterable[Place]) -> dict[Place, list[bytes]]:
+def fetch(places: Iterable[Place], routes: Routes) -> dict[Place, list[bytes]]:
     """Fetch and verify the bytes of those samples that are remote, from the cache where it has them."""
     wanted: dict[RemoteShardIndex, set[int]] = defaultdict(set)
     for shard, number in places:
@@ -142,7 +143,7 @@ def fetch(places: Iterable[Place]) -> dict[Place, list[bytes]]:
             missing |= {
                 (shard, n): [Piece(shard.shard.name, *span) for span in shard.ranges(n)] for n in numbers
             }
-    fetched = fetch_pieces([piece for pieces in missing.values() for piece in pieces])
+    fetched = fetch_pieces([piece for pieces in missing.values() for piece in pieces], routes)
     for (shard, number), pieces in missing.items():
         found[shard, number] = [fetched[piece] for piece in pieces]
         if not shard.is_sound(number, found[shard, number]):
@@ -167,7 +168,7 @@ def stored_bytes(place: Place) -> int:
 
 def _records(places: Iterable[Place]) -> Iterator[Record]:
     """Yield the samples, fetched in growing chunks, since a caller may want only the first few."""
-    places, limit = iter(places), CHUNK_BYTES >> 6
+    places, limit, routes = iter(places), CHUNK_BYTES >> 6, Routes()
     while True:
         chunk, size = [], 0
         while size <= limit and (place := next(places, None)):
@@ -175,7 +176,7 @@ def _records(places: Iterable[Place]) -> Iterator[Record]:
             size += stored_bytes(place)
         if not chunk:
             return
-        fetched, limit = fetch(chunk), min(2 * limit, CHUNK_BYTES)
+        fetched, limit = fetch(chunk, routes), min(2 * limit, CHUNK_BYTES)
         yield from (record_at(place, fetched) for place in chunk)
 
 

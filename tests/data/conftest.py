@@ -52,7 +52,8 @@ def s3(moto, loopback, monkeypatch):
         monkeypatch.setenv(name, value)
     fs, bucket = fsspec.filesystem("s3", endpoint_url=moto.url), uuid.uuid4().hex
     fs.mkdir(bucket)
-    moto.requests = moto.dropped = moto.drop_every = 0
+    moto.requests = moto.dropped = moto.drop_every = moto.signed = 0
+    moto.refuse_signed = False
 
     def put(key, data):
         fs.pipe_file(f"{bucket}/{key}", data)

@@ -148,7 +148,10 @@ def s3_server():
     moto, lock = create_backend_app("s3"), threading.Lock()
 
     def app(environ, start_response):
-        if environ["PATH_INFO"].startswith("/denied"):
+        signed = "X-Amz-Signature" in environ["QUERY_STRING"]
+        with lock:
+            server.signed += signed
+        if environ["PATH_INFO"].startswith("/denied") or (signed and server.refuse_signed):
             start_response("403 Forbidden", [("Content-Type", "application/xml")])
             return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]
         with lock:
@@ -165,5 +168,6 @@ def s3_server():
             pass
 
     server = make_server("127.0.0.1", 0, app, threaded=True, request_handler=Quiet)
-    server.requests = server.dropped = server.drop_every = 0
+    server.requests = server.dropped = server.drop_every = server.signed = 0
+    server.refuse_signed = False
     return serving(server)

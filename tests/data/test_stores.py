@@ -11,6 +11,7 @@ from cafm import UsageError
 from cafm.data.locate import locate
 from cafm.data.storage import download, filesystems, pieces
 from cafm.data.storage.download import open_remote
+from cafm.data.storage.routes import Routes
 from tests.data.helpers import everything, flat, numbers_in, pack, read, shards, write_shards
 
 
@@ -70,6 +71,17 @@ def test_dropped_connections_to_s3_change_nothing(s3, tmp_path, large, monkeypat
     address, s3.server.drop_every = s3.upload(raw), 3
     assert read(shards(address, classes=5, stream=stream), 4)[0] == read(shards(raw, stream=stream), 4)[0]
     assert s3.server.dropped
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_ranges_of_s3_use_signed_urls_unless_those_are_refused(s3, tmp_path, monkeypatch, refused):
+    monkeypatch.setattr(pieces, "MAX_GAP_BYTES", 0)
+    monkeypatch.setattr(pieces, "CONCURRENCY", 2)
+    data, s3.server.refuse_signed = bytes(range(100)), refused
+    s3.put("a b+c%20é", data)
+    wanted = [pieces.Piece(f"{s3.url}/a b+c%20é", start, start + 5) for start in range(0, 100, 10)]
+    assert pieces.fetch_pieces(wanted, Routes()) == {piece: data[piece.start : piece.end] for piece in wanted}
+    assert s3.server.signed == (2 if refused else 10) and s3.server.requests == 10
 
 
 def test_missing_credentials_are_named(s3, monkeypatch):

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from fsspec.asyn import get_loop, sync
 
 from cafm.data.storage.download import open_remote
-from cafm.data.storage.filesystems import CONCURRENCY, TIMEOUT_S, filesystem, read_range
+from cafm.data.storage.filesystems import CONCURRENCY, TIMEOUT_S, read_range
 from cafm.data.storage.retries import retrying
+from cafm.data.storage.routes import Route, Routes
 from cafm.utils.urls import is_url
 
 MAX_GAP_BYTES = 64 << 10  # unwanted bytes that cost about as much as another request
@@ -41,21 +42,21 @@ class Request:
         return {piece: data[piece.start - self.start : piece.end - self.start] for piece in self.pieces}
 
 
-def fetch_pieces(pieces: Sequence[Piece]) -> dict[Piece, bytes]:
+def fetch_pieces(pieces: Sequence[Piece], routes: Routes) -> dict[Piece, bytes]:
     """Return the bytes of each piece. They are fewer than asked for if its file ends early."""
-    places = {name: retrying(name, partial(filesystem, name)) for name in {piece.address for piece in pieces}}
     waiting: deque[Request] = deque()
     fetched: dict[Piece, bytes] = {}
     for request in merged(pieces):
-        fs, path = places[request.address]
+        fs, path, *_ = routes.to(request.address)
         if fs.async_impl:
             waiting.append(request)
         else:  # such a client has one connection
-            fetched |= request.cut(
-                retrying(request.address, partial(read_range, fs, path, request.start, request.end))
-            )
+            attempt = partial(read_range, fs, path, request.start, request.end)
+            fetched |= request.cut(retrying(request.address, attempt))
     while waiting:
+        places = {address: routes.to(address) for address in {request.address for request in waiting}}
         done, failed = sync(get_loop(), _until_failure, waiting, places)
+        routes.report({piece.address for piece in done}, {request.address for request in failed})
         fetched |= done
         for request in failed:  # one at a time, with the pauses that a failing or busy server needs
             with open_remote(request.address, start=request.start) as file:
@@ -82,7 +83,7 @@ def merged(pieces: Sequence[Piece]) -> list[Request]:
 
 
 async def _until_failure(
-    waiting: deque[Request], places: dict[str, tuple[Any, str]]
+    waiting: deque[Request], places: dict[str, Route]
 ) -> tuple[dict[Piece, bytes], list[Request]]:
     """Send the waiting requests, many at a time, until one fails. Return the pieces and the failed requests."""
     done: dict[Piece, bytes] = {}
@@ -93,7 +94,7 @@ async def _until_failure(
             request, data = waiting.popleft(), b""
             with suppress(Exception):  # the next try tells what kind of failure it is
                 async with asyncio.timeout(TIMEOUT_S):
-                    data = await _send(request, *places[request.address])
+                    data = await _send(request, places[request.address])
             if len(data) == request.end - request.start:
                 done.update(request.cut(data))
             else:
@@ -103,11 +104,11 @@ async def _until_failure(
     return done, failed
 
 
-async def _send(request: Request, fs: Any, path: str) -> bytes:
+async def _send(request: Request, route: Route) -> bytes:
     options: dict[str, Any] = {}
-    if is_url(request.address):
+    if is_url(route.path):
         options = {"raise_for_status": _require_partial, "headers": {"Accept-Encoding": "identity"}}
-    return await fs._cat_file(path, start=request.start, end=request.end, **options)
+    return await route.fs._cat_file(route.path, start=request.start, end=request.end, **options)
 
 
 async def _require_partial(response: Any) -> None:
