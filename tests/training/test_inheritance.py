@@ -85,6 +85,7 @@ def test_a_run_resumes_exactly_without_its_init_and_repeats_from_its_config(tiny
         assert_identical(final_state(run), final_state(whole))
 
 
+@pytest.mark.slow
 def test_a_study_chains_such_runs(tiny, photos, tmp_path):
     assert main(["pack", str(photos), f"{tmp_path}/shards", "--size=8", "--workers=1"]) == 0
     lines = ["Study.runs = ['first', 'second']", f"Trial.file = '{FILE}'", "second/Trial.init = 'first'"]

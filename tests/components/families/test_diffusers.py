@@ -99,7 +99,7 @@ def packed(name, folder, photos, out, *options):
     return [f"DATA={out}", f"INIT={folder}", *QUICK]
 
 
-@pytest.mark.parametrize("name", slow_except("ddpm", "flux"))
+@pytest.mark.parametrize("name", slow_except("flux"))
 def test_a_family_packs_trains_scores_and_exports(name, tiny, photos, tmp_path, monkeypatch, capsys):
     quick = [*packed(name, tiny(name), photos, tmp_path / "shards"), "Optimizer.rate=1e-2"]
     fm = cafm.train([FILE, "gin/objectives/fm.gin"], [*quick, "STEPS=1", "Run.ema=0"], tmp_path / "fm")
@@ -123,7 +123,7 @@ def test_a_family_packs_trains_scores_and_exports(name, tiny, photos, tmp_path, 
     assert all(map(math.isfinite, json.loads(capsys.readouterr().out)["values"].values()))
 
 
-@pytest.mark.parametrize("name", slow_except("sd3", "sana"))
+@pytest.mark.parametrize("name", slow_except("sd3"))
 def test_stored_latents_and_features_equal_fresh_ones(name, tiny, photos, tmp_path):
     """Half of the captions are dropped. The encoders are gone once the stored features are in use."""
     assert main(["pack", str(photos), f"{tmp_path}/pixels", "--size=32", "--workers=1"]) == 0
