@@ -51,6 +51,12 @@ class WrappedBlock(nn.Module):
         runner: Any = super().__getattr__("wrapped_stage")
         return runner if name == "wrapped_stage" else getattr(runner.wrapped_stage, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "wrapped_stage" or name in vars(self):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.wrapped_stage.wrapped_stage, name, value)
+
     def __getitem__(self, index: Any) -> Any:
         return self.wrapped_stage.wrapped_stage[index]  # type: ignore[index]
 

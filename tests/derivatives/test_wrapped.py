@@ -196,3 +196,12 @@ def test_a_wrong_list_of_blocks_is_refused(monkeypatch):
         monkeypatch.setattr(One, "repeated", listing)
         with pytest.raises(UsageError, match=message):
             prepare(One(), recompute=True, compiled=False)
+
+
+def test_a_wrapper_passes_for_its_block():
+    network = One()
+    block = network.block
+    prepare(network, recompute=True, compiled=False)
+    network.block.scale = 2
+    assert block.scale == network.block.scale == 2 and network.block[0] is block[0]
+    assert isinstance(network.block, nn.Sequential) and network.block is not block

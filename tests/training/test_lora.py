@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors import safe_open
 
 import cafm
 from cafm.cli import main
+from cafm.core import registry
 from cafm.core.state_dicts import tensors_of
 from cafm.derivatives import reverse_mode
 from cafm.derivatives.structure import structure_of
@@ -31,6 +33,8 @@ from tests.helpers import (
     randomized,
     trainer_for,
 )
+from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
+from tests.tangled import Unlisted
 
 CAFM, FM = "gin/small/cafm.gin", "gin/small/fm.gin"
 QUICK = ["STEPS=6", "REFERENCE=None", "generator/Optimizer.rate=0.01", "Run.ema=0.5"]
@@ -202,6 +206,45 @@ def test_a_study_checks_and_trains_adapters_on_a_run_of_its_own(tmp_path):
         "c": 2,
         "d": None,
     }
+
+
+def test_a_branch_continues_the_adapters_and_a_teacher_has_them_added(run, base, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_COMPONENTS", registry.components())
+    longer = cafm.train(CAFM, settings(base, "STEPS=9"), tmp_path / "longer")
+    branch = cafm.train(CAFM, settings(base, "STEPS=9", f"BRANCH={run}"), tmp_path / "branch")
+    assert velocities(cafm.load(branch)).equal(velocities(cafm.load(longer)))
+
+    class Taught(registry.find("FM").cls):
+        def models(self, build):
+            return super().models(build) | {"teacher": build.teacher()}
+
+    cafm.register("objective")(Taught)
+    trainer = trainer_for(FM, *SHORT, *ON_DIGITS["SiT"], f"INIT={run}", "LORA=2", "Run.objective=@Taught()")
+    teacher = replace(trainer.model, generator=trainer.frozen["teacher"])
+    torch.testing.assert_close(velocities(teacher), velocities(cafm.load(run)))
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_numbers_of_one(base, tmp_path):
+    exact = settings(base, "PRECISION=float64", "Optimizer.betas=(0.5, 0.9)", "MICRO_BATCH=2")
+    cases = [["PARALLEL=ddp"], ["PARALLEL=fsdp"], ["PARALLEL=fsdp", "Execution.recompute=True"]]
+    runs = [(CAFM, [*exact, *case], tmp_path / str(number)) for number, case in enumerate(cases)]
+    finish(start(runs, on_loopback(free_port())))
+    expected = saved_state(cafm.train(CAFM, exact, tmp_path / "alone"))
+    for *_, folder in runs:
+        torch.testing.assert_close(saved_state(folder), expected, rtol=1e-8, atol=1e-8)
+
+
+def test_a_plain_module_that_lists_no_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_COMPONENTS", registry.components())
+    cafm.register("network", "Adapted")(Unlisted)
+    common = [*SHORT, "REFERENCE=None", "Run.network=@Adapted", "BATCH=2"]
+    base = cafm.train(FM, [*common, "STEPS=1"], tmp_path / "base")
+    more = ["STEPS=2", "WARMUP=0", "Alternating.ratio=1", "LORA=2", "Execution.recompute=True", "Run.ema=0"]
+    run = cafm.train(CAFM, [*common, f"INIT={base}", *more], tmp_path / "run")
+    found, whole = velocities(cafm.load(run)), trainer_for(FM, *common, f"INIT={run}").model
+    torch.testing.assert_close(found, velocities(whole))
+    assert not found.equal(velocities(cafm.load(base)))
 
 
 def test_lora_without_init_is_refused():

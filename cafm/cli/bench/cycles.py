@@ -44,7 +44,8 @@ def compare(model: str, batch: int, trainers: Mapping[str, BenchTrainer], rounds
             "images_per_second": (D_STEPS + 1) * batch / median(cycles[name]),
             "d_step_seconds": median(times[name, DISCRIMINATOR]),
             "g_step_seconds": median(times[name, GENERATOR]),
-            "peak_memory_bytes": trainer.peak_bytes(),
+            "peak_memory_bytes": trainer.peak_bytes()
+            + (lora.base_bytes if (lora := trainer.trainer.lora) else 0),
         }
         for name, trainer in trainers.items()
     }

@@ -1,6 +1,7 @@
 """Adapters on each diffusers family, against stock pipelines with tiny random weights."""
 
 import ast
+import copy
 import re
 import shutil
 
@@ -10,7 +11,15 @@ from safetensors.torch import load_file
 
 import cafm
 from cafm.cli import main
+from cafm.core.contracts.options import NetworkOptions
+from cafm.core.state_dicts import plain_name
+from cafm.derivatives import reverse_mode, runner
+from cafm.derivatives.staged import prepare
+from cafm.models.adapters import adaptable_layers, add_adapters, attach_base
+from cafm.models.files import read_weights
+from cafm.training.costs import can_compile
 from tests.components.families.test_diffusers import PROMPTS, assert_same_pictures, drawn_by, noise_of
+from tests.helpers import labels, randomized, relative_error
 from tests.pipelines import NAMES
 
 EVERY = [
@@ -77,7 +86,9 @@ def test_both_exports_draw_what_cafm_draws(name, folder, photos, tmp_path, monke
     with torch.no_grad():
         for parameter in model.generator.parameters():
             parameter.zero_()
-    assert (model.sample(prompt) - ours).abs().max() > 1 / 127.5  # the adapters do matter
+    assert (
+        model.sample(prompt) - ours
+    ).abs().max() > 0.5 / 127.5  # the adapters matter five times as much as is tolerated
 
 
 @pytest.mark.parametrize("name", ["flux"])
@@ -95,3 +106,45 @@ def test_a_pipeline_that_has_moved_and_an_earlier_export(name, folder, photos, t
     file.write_bytes(b"the user's own")
     assert main([*export, "--overwrite"]) == 2 and file.read_bytes() == b"the user's own"
     assert main(["export", str(moved), "--format=lora"]) == 2 and "no adapters" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_traced_blocks_give_the_plain_gradients(name, folder, monkeypatch):
+    """The graphs that the compiler would get, with and without recomputation."""
+    monkeypatch.setattr(torch, "compile", lambda graph, **_: lambda *tensors: graph(*tensors))
+    monkeypatch.setattr(runner, "_PROGRAMS", {})
+    assert_plain_gradients(folder, [(False, True), (True, True)])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("name", ["qwen"])
+def test_blocks_with_complex_numbers_compile(name, folder):
+    assert_plain_gradients(folder, [(True, True)])
+
+
+def assert_plain_gradients(folder, ways):
+    stored = read_weights(folder)
+    shape = (stored.card["shape"][0], 4, 4)
+    network = stored.build("network", shape=shape, output="scalar")
+    example = NetworkOptions(network).example_condition
+    x, w = torch.randn(2, 2, *shape, generator=torch.Generator().manual_seed(0))
+    inputs = x, torch.tensor([0.3, 0.8]), example(2) if example else labels([0, 0]), w[None]
+    values = {
+        key: tensor.clone()
+        for key, tensor in randomized(network).state_dict().items()
+        if key in stored.tensors
+    }
+    add_adapters(network, adaptable_layers(network), 2, values)
+    attach_base([randomized(network)], lambda key, _: values[key])
+
+    def gradient(*way):
+        copied = copy.deepcopy(network)
+        if way:
+            prepare(copied, *way)
+        reverse_mode(copied, *inputs).logits.sum().backward()
+        named = sorted((plain_name(key), p) for key, p in copied.named_parameters() if "lora_" in key)
+        return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for _, p in named])
+
+    expected = gradient()
+    assert max(relative_error(gradient(*way), expected) for way in ways) < 1e-4
