@@ -86,9 +86,7 @@ def test_both_exports_draw_what_cafm_draws(name, folder, photos, tmp_path, monke
     with torch.no_grad():
         for parameter in model.generator.parameters():
             parameter.zero_()
-    assert (
-        model.sample(prompt) - ours
-    ).abs().max() > 0.5 / 127.5  # the adapters matter five times as much as is tolerated
+    assert (model.sample(prompt) - ours).abs().max() > 0.5 / 127.5  # five times the tolerance
 
 
 @pytest.mark.parametrize("name", ["flux"])
