@@ -36,6 +36,7 @@ class Pixels:
 
     incidental = ("flip",)
     for_arrays = "Standardized"
+    bounds = (-1.0, 1.0)
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
         return sample_shape

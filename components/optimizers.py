@@ -1,8 +1,10 @@
 """Optimizers. The rate, the weight decay and the clipping are settings of `Optimizer`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 import cafm
+from cafm.core.contracts.options import OptimizerOptions
+from cafm.core.contracts.training import GENERATOR, OUTPUT_CHANGE, OptimizerMethod
+from cafm.core.registry import supply
 from cafm.parallel.sharded import assign, is_sharded, local
 from cafm.utils.errors import require
 
@@ -147,3 +152,51 @@ def orthogonalized(matrix: Tensor, iterations: int) -> Tensor:
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+@cafm.register("optimizer")
+class Bounded:
+    """For G: another optimizer, at the rate at which a step moves G's output by `change`.
+
+    The change is measured after every step, as a share of G's error u − v, and sets the next rate. The rate starts
+    tiny and at most doubles in a step. `Optimizer.rate` is only its upper limit.
+
+    method: the optimizer; by default AdamW.
+    """
+
+    watches_output = True
+    FIRST_RATE, LEAST_RATE = 1e-7, 1e-9
+
+    def __init__(self, change: float = 0.01, method: OptimizerMethod | None = None) -> None:
+        require(change > 0, "Bounded.change must be positive.")
+        self.change, self.method = change, method or AdamW()
+        self.rate = self.FIRST_RATE
+
+    def __call__(
+        self, parameters: dict[str, nn.Parameter], betas: Betas, weight_decay: float, epsilon: float
+    ) -> Any:
+        offered = {"betas": betas, "weight_decay": weight_decay, "epsilon": epsilon}
+        return supply(partial(self.method, parameters), **offered)
+
+    def limit_rate(self, rate: float) -> float:
+        if rate:  # a curve may pass through 0
+            self.rate = min(self.rate, rate)
+        return min(self.rate, rate)
+
+    def state_size(self, parameter: Tensor, betas: Betas) -> int:
+        state_size = OptimizerOptions(self.method).state_size
+        return state_size(parameter, betas) if state_size else 2 * parameter.numel()
+
+    def observe(self, step: int, player: str, statistics: Mapping[str, float]) -> None:
+        if player != GENERATOR or statistics["skipped"]:
+            return
+        measured = statistics.get(OUTPUT_CHANGE, math.nan)
+        # The root damps the noise of measuring on a few samples.
+        factor = 0.5 if math.isnan(measured) else (self.change / max(measured, self.change / 4)) ** 0.5
+        self.rate = max(self.rate * factor, self.LEAST_RATE)
+
+    def state_dict(self) -> dict[str, float]:
+        return {"rate": self.rate}
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        self.rate = state["rate"]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import cafm
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR, Contest, Curve
+from cafm.core.generator import per_sample
 from cafm.utils.errors import UsageError, require
 
 
@@ -40,16 +41,21 @@ class OptimalTransport:
 @cafm.register("regularizer")
 @dataclass
 class FMAnchor:
-    """Keeps flow matching's loss, mean((u − v)²), beside the adversarial one, so that G cannot drift far."""
+    """Keeps flow matching's loss, mean((u − v)²), beside the adversarial one, so that G cannot drift far.
+
+    Each sample's loss is multiplied by t to the `power`. Above 0, it holds coarse structure and frees fine detail.
+    """
 
     weight: float | Curve = 4.0
+    power: float = 0.0
 
     player = GENERATOR
 
     def __call__(self, contest: Contest) -> Tensor:
         if contest.target is None:
             raise UsageError("FMAnchor needs velocities in continuous time, as CAFM has. AFM's are of jumps.")
-        return (contest.velocity - contest.target).square().mean()
+        errors = (contest.velocity - contest.target).square()
+        return (errors * per_sample(contest.t, errors) ** self.power if self.power else errors).mean()
 
 
 @cafm.register("regularizer")

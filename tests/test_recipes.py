@@ -66,6 +66,7 @@ def full_size_runs(file):
 
 def test_every_file_at_the_papers_scale_is_covered():
     assert {path.stem for path in (ROOT / "gin").glob("*.gin")} - {*RECIPES} == {
+        "auto",  # in training/test_auto.py
         "base",
         "diffusers",  # in components/families/test_diffusers.py
         "fashion",

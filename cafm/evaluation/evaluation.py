@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from cafm.core.contracts.data import ArrayInfo, ShardSource, Source
+from cafm.core.contracts.data import AnyCondition, ArrayInfo, ShardSource, Source
 from cafm.core.contracts.evaluation import Extractor, Metric
 from cafm.core.registry import settings, written
 from cafm.evaluation.cache import digest
@@ -64,9 +65,11 @@ class Evaluation:
         require(min(samples, reference_rows) >= 2, "Scores need at least 2 samples and 2 references.")
         require(every is None or every >= 1, f"Evaluation.every must be at least 1, or None, not {every}.")
         require(batch is None or batch >= 1, f"The batch must be at least 1, not {batch}.")
-        self.reference, self.samples, self.metrics, self.extractor = reference, samples, metrics, extractor
+        self.reference: Any = reference  # a run may also give `Samples`
+        self.samples, self.metrics, self.extractor = samples, metrics, extractor
         self.seed, self.every, self.best, self.batch = seed, every, best, batch
         self.reference_rows, self.conditions = reference_rows, conditions
+        self.own_conditions: Callable[[int], Sequence[AnyCondition]] | None = None  # a run's, by their number
         self._scorers: dict[tuple[object, ...], Scorer] = {}
         self._references: dict[tuple[object, ...], Samples] = {}
         self._conditions: dict[str, DataConditions] = {}
@@ -87,6 +90,7 @@ class Evaluation:
         scorer, samples = self._for_model(model)
         metrics = [written(metric) + code_of(metric) for metric in scorer.metrics(samples, self.metrics)]
         given = [samples.conditions.digest] if isinstance(samples.conditions, DataConditions) else []
+        given += ["the data's conditions"] if self.own_conditions else []
         return digest(scorer.key, model.protocol(), self.samples, self.seed, *metrics, *given)
 
     def score(self, model: Model) -> Scores:
@@ -157,7 +161,13 @@ class Evaluation:
             "For stored samples, use `score_data`.",
         )
         scorer = self._scorer(model.sample_shape, model.device, arrays=model.arrays)
-        as_bytes, conditions = scorer.dtype == torch.uint8, self._conditions_of(model)
+        as_bytes = scorer.dtype == torch.uint8
+        if self.own_conditions and not self.conditions:
+            own = self.own_conditions(self.samples)
+            samples = GeneratedSamples(model, self.samples, self.seed, self.batch, as_bytes, own)
+            samples.protocol = {**(samples.protocol or {}), "labels": "the data's"}
+            return scorer, samples
+        conditions = self._conditions_of(model)
         samples = GeneratedSamples(model, self.samples, self.seed, self.batch, as_bytes, conditions)
         if conditions:
             samples.protocol = {**(samples.protocol or {}), "labels": f"chosen {conditions.digest[:12]}"}
@@ -199,6 +209,8 @@ class Evaluation:
     ) -> Samples:
         if self.reference is None:
             raise UsageError("Set Evaluation.reference to the real samples, or to their statistics.")
+        if isinstance(self.reference, Samples):
+            return self.reference
         size = shape[1] if is_image(shape) and shape[1] == shape[2] and not arrays else None
         channels = None if arrays else channels
         key = size, channels, _layout(arrays)

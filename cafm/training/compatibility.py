@@ -6,6 +6,7 @@ from cafm.core.blocks import likely_blocks
 from cafm.core.contracts.options import (
     NetworkOptions,
     ObjectiveOptions,
+    OptimizerOptions,
     SamplerOptions,
     ScheduleOptions,
     TimeSamplerOptions,
@@ -37,6 +38,15 @@ def check_combination(experiment: "Experiment") -> None:
         )  # refuses one that it cannot encode
     if run.evaluation and run.evaluation.every and not run.evaluation.reference:
         raise UsageError("Evaluation.every needs something to score against. Set REFERENCE.")
+    if run.stopping and not (run.evaluation and run.evaluation.every):
+        raise UsageError(
+            "EarlyStopping needs scores during the run. Set Evaluation.every, or Run.stopping=None."
+        )
+    for player, settings in experiment.optimizers.items():
+        require(
+            player == GENERATOR or not OptimizerOptions(settings.method).watches_output,
+            f"{type(settings.method).__name__} watches G's output. Bind it as generator/Optimizer.method.",
+        )
     _check_times(run)
     if TimeSamplerOptions(run.times).steps != 1 and not all(NetworkOptions(n).timed for n in networks):
         raise UsageError(

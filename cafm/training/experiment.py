@@ -25,6 +25,7 @@ from cafm.training import inheritance
 from cafm.training.builder import Builder, FrozenModel
 from cafm.training.compatibility import check_combination
 from cafm.training.data import Data
+from cafm.training.data_part import score_on_data
 from cafm.training.lora import Lora, adapt
 from cafm.training.settings import Execution, Optimizer, Run
 from cafm.training.standardizing import standardize
@@ -117,6 +118,8 @@ def assemble(
         if data.info.count and Key("", "epoch", "steps") not in config.bindings:
             gin.bind_parameter("epoch.steps", data.info.count / data.batch)
         run: Run = gin.get_configurable("Run")()
+        if run.stopping and run.evaluation:
+            score_on_data(run.evaluation, data)
         execution: Execution = gin.get_configurable("Execution")()
         if start:
             inheritance.check_start(start, run, data)

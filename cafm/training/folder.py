@@ -21,6 +21,7 @@ SCORES_FILE = "scores.json"
 BEST_MODEL_FILE, BEST_SCORES_FILE = "best.safetensors", "best.json"
 SUMMARY_FILE = "summary.json"
 START_SCORES_FILE = "start.json"
+COMPARISON_FILE = "comparison.png"
 INPUTS_FILE = "inputs.json"
 RESULTS_FILE = "results.csv"  # a study's
 CHECKPOINTS = "checkpoints"
@@ -133,6 +134,11 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
         if isinstance(summary["steps"], int) and isinstance(summary["seconds"], int | float):
             return summary
     return None
+
+
+def has_ended(summary: dict[str, Any], steps: int) -> bool:
+    """Whether a finished run is at its end under STEPS = `steps`, which one that stopped early need not reach."""
+    return summary["steps"] == steps or (bool(summary.get("stopped")) and summary["steps"] < steps)
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:

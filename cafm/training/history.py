@@ -37,7 +37,7 @@ class History:
     def is_complete(self, steps: int, scored: bool) -> bool:
         """Whether the run has finished at `steps` on these inputs, and its model and any scores are whole."""
         summary = files.read_summary(self.folder)
-        if not summary or summary["steps"] != steps or self.changed or self.rescoring:
+        if not summary or not files.has_ended(summary, steps) or self.changed or self.rescoring:
             return False
         scores_are_whole = not scored or files.read_scores(self.folder / files.SCORES_FILE) is not None
         return scores_are_whole and is_whole(self.folder / MODEL_FILE)

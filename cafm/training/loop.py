@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def run_loop(
     experiment: Experiment, trainer: Trainer, checkpoints: Checkpoints, progress: Progress, outputs: Outputs
 ) -> None:
-    """Train from `progress` to the last step, or until a signal or a failure to read data asks to stop."""
+    """Train from `progress` to the last step, or until the scores, a signal or a failure to read data ask to stop."""
     run, data, execution, world = experiment.run, experiment.data, experiment.execution, trainer.world
     cursor = Cursor(run.seed, data.batch, progress.step, world.rank, world.size, progress.data)
     meter, health = Meter(world), HealthMonitor(experiment, trainer.players, progress.step)
@@ -52,6 +52,8 @@ def run_loop(
                 checkpoints.save(progress, state, rest, trainer.layout.shards, outputs.model_writer())
 
         for step in range(progress.step, run.steps):
+            if outputs.stopped:
+                break
             started, position = time.perf_counter(), batches.state()
             if (fields := stop.next_batch(batches)) is None:
                 if meter.values:
@@ -63,15 +65,16 @@ def run_loop(
             logs.advance()
 
             done = step + 1
-            saving = done == run.steps or done % execution.checkpoint_every == 0
-            logged = saving or outputs.evaluates_at(done) or done % execution.log_every == 0
+            scoring = outputs.evaluates_at(done)
+            saving = done == run.steps or done % execution.checkpoint_every == 0 or outputs.stopped
+            logged = saving or scoring or done % execution.log_every == 0
             row = meter.flush() if logged else {}
             progress.step, progress.seconds = done, progress.seconds + time.perf_counter() - started
-            if outputs.evaluates_at(done):
+            if scoring:
                 row |= outputs.evaluate(done)
             if logged:
                 log(row)
-            if saving:
+            if saving or outputs.stopped:
                 save(batches.state())
             if outputs.previews_at(done) and not stop.pending():
                 logs.picture(done, outputs.preview(done))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cafm.core.contracts.options import OptimizerOptions
 from cafm.core.contracts.training import value_at
 from cafm.core.registry import spec_of, written
 from cafm.parallel.sharded import is_sharded
@@ -24,6 +25,7 @@ class Optimization:
 
     def __init__(self, settings: Optimizer, parameters: dict[str, nn.Parameter]) -> None:
         self.settings, self.parameters, self.name = settings, parameters, spec_of(settings.method).name
+        self.options = OptimizerOptions(settings.method)
         self.described = f"{written(settings.method)}, betas {tuple(map(float, settings.betas))}"
         self.reset()
         covered = {id(parameter) for group in self.groups for parameter in group["params"]}
@@ -57,6 +59,7 @@ class Optimization:
     def step(self, step: int, skip: Tensor) -> None:
         """Update the weights from their gradients, unless `skip` is 1."""
         rate = value_at(self.settings.rate, step)
+        rate = self.options.limit_rate(rate) if self.options.limit_rate else rate
         for group in self.groups:
             group["lr"] = rate * group.get("lr_scale", 1)
         if getattr(self.optimizer, "_step_supports_amp_scaling", False):  # it skips without waiting for a GPU

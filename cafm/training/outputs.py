@@ -4,12 +4,13 @@ import json
 import logging
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.state_dicts import tensors_of
@@ -17,21 +18,20 @@ from cafm.core.stored import StoredModel
 from cafm.evaluation import Scores
 from cafm.evaluation.cache import digest
 from cafm.evaluation.identity import code_of_model
-from cafm.evaluation.scores import differences
-from cafm.models.files import EXTRAS, MODEL_FILE, card_of, digest_of, read_weights, write_model
-from cafm.parallel.sharded import assign, gathered, local
+from cafm.models.files import EXTRAS, MODEL_FILE, card_of, digest_of, is_whole, read_weights, write_model
+from cafm.parallel.sharded import gathered
 from cafm.training import folder as files
+from cafm.training.best_model import BestModel, borrowed_weights
 from cafm.training.checkpoint_files import Progress
 from cafm.training.experiment import Experiment
 from cafm.training.inputs import INIT, Inputs
 from cafm.training.meter import LogRow
 from cafm.training.previews import Previews, load_decoder
-from cafm.training.score_report import report_scores
+from cafm.training.score_report import report_scores, write_comparison
 from cafm.training.start import generator_values
 from cafm.training.trainer import Trainer
 from cafm.utils.errors import UsageError
 from cafm.utils.files import replacing
-from cafm.utils.precision import CPU
 from cafm.utils.randomness import seeded
 from cafm.utils.threads import threads_for
 
@@ -52,13 +52,19 @@ class Outputs:
         self.scoring = (
             self.evaluation.prepare(self.model) if self.evaluation else None
         )  # its protocol's digest
-        self.world.on_first(self._best)  # a damaged record must fail now too
+        self.best, self.stopping = BestModel(folder, self.world), self.run.stopping
         if experiment.execution.preview_every:
             load_decoder(self.model.decoder, self.model.shape, self.world.device)
 
+    @property
+    def stopped(self) -> bool:
+        """Whether the run's gains have ended, so that it stops before its last step."""
+        return bool(self.stopping and self.stopping.reason)
+
     def evaluates_at(self, step: int) -> bool:
         """Whether the model is scored after `step` steps."""
-        return self._is_due(step, self.evaluation.every if self.evaluation else None)
+        is_due = self._is_due(step, self.evaluation.every if self.evaluation else None)
+        return is_due and (not self.stopping or self.stopping.changed)
 
     def score_start(self, step: int) -> LogRow:
         """Score the starting weights, to be compared with the result, and return what there is to log.
@@ -67,18 +73,20 @@ class Outputs:
         """
         start = self.experiment.start
         if step:
-            self._score_init_again()
+            self._score_earlier_models()
             return {}
         if not self.evaluation or not (start or self.evaluation.every):
             return {}
         scores = self.world.on_first(self._known_start_scores) or self._score()
         self.world.on_first(scores.save, self.folder / files.START_SCORES_FILE)
-        return self._keep_if_best(0, scores) if self.evaluation.every else {}
+        if self.stopping and self.previews_at(0):
+            self.preview(0)
+        return self._keep_if_best(scores, first=True) if self.evaluation.every else {}
 
     def evaluate(self, step: int) -> LogRow:
         """Score the model, and keep it as `best.safetensors` if none has been better."""
         self.scores = {step: self._score()}
-        return self._keep_if_best(step, self.scores[step])
+        return self._keep_if_best(self.scores[step])
 
     def previews_at(self, step: int) -> bool:
         """Whether a preview is drawn after `step` steps."""
@@ -95,6 +103,8 @@ class Outputs:
 
     def model_writer(self, name: str = MODEL_FILE) -> Callable[[], None]:
         """Copy the weights now, and return a function that writes them. It may be called in the background."""
+        if self.stopping and name == MODEL_FILE:
+            return self.best.publish
         tensors = gathered(self.model.generator.network, keep=self.world.first)
         tensors |= {EXTRAS + name: tensor for name, tensor in self.trainer.extras.items()}
         return partial(write_model, self.folder / name, tensors, self.card)
@@ -104,9 +114,14 @@ class Outputs:
         step = progress.step
         if not model_written:
             self.world.on_first(self.model_writer())
-        if self.previews_at(step) and not self.world.on_first(files.preview_path(self.folder, step).exists):
+        if self.stopping:
+            self._show_best(step)
+        elif self.previews_at(step) and not self.world.on_first(files.preview_path(self.folder, step).exists):
             self.preview(step)
         summary: dict[str, Any] = {"steps": step, "seconds": round(progress.seconds, 1)}
+        if self.stopping and self.stopping.reason:
+            summary["stopped"] = True
+            logger.info(f"The run stopped at step {step:,}, since {self.stopping.reason}.")
         summary["updates"] = updates = self.trainer.updates()
         if self.experiment.updates is None or not updates[GENERATOR]:  # otherwise the outline has said it
             logger.info(
@@ -114,9 +129,10 @@ class Outputs:
             )
         if self.evaluation:
             kept = self.world.on_first(files.read_scores, self.folder / files.SCORES_FILE)
-            scores = kept or self.scores.get(step) or self._score()
+            best = self.best.scores() if self.stopping else None
+            scores = kept or best or self.scores.get(step) or self._score()
             self.world.on_first(scores.save, self.folder / files.SCORES_FILE)
-            self.world.on_first(report_scores, self.folder, scores, self.evaluation.best)
+            self.world.on_first(report_scores, self.folder, scores, self.evaluation.best, bool(best))
             summary["scoring"] = None if kept else self.world.on_first(self._scoring_of)
         self.world.on_first(files.write_summary, self.folder, summary)
 
@@ -128,26 +144,49 @@ class Outputs:
         with threads_for(math.inf):  # an extractor may be far larger than G
             return self.evaluation.score(self.model)
 
-    def _score_init_again(self) -> None:
-        """Score INIT for a run that continues without such scores, as a branch does. INIT may be gone by now."""
-        path = self.folder / files.START_SCORES_FILE
-        if not (self.evaluation and self.run.init) or self.world.on_first(path.exists):
-            return
-        network, values = self.model.generator.network, {}
+    def _score_earlier_models(self) -> None:
+        """Make up for scores that a continued run lacks, as a branch does, or one that is now scored in another way.
+
+        INIT is scored if it still exists. Under `stopping`, it competes anew with the run's result so far.
+        """
+        network, path = self.model.generator.network, self.folder / files.START_SCORES_FILE
+        contest = self.stopping and not self.best.scores()
+        if self.stopping and contest:
+            self.stopping.reset()
+        if self.evaluation and (contest or not self.world.on_first(path.exists)):
+            values = self._init_values()
+            if all(self.world.gather(values.keys() >= tensors_of(network).keys())):
+                with borrowed_weights(network, values):
+                    self.world.on_first((scores := self._score()).save, path)
+                    if contest:
+                        self._keep_if_best(scores)
+        if contest:
+            has_result = self.world.on_first(is_whole, self.folder / MODEL_FILE)
+            with (
+                borrowed_weights(network, read_weights(self.folder).tensors) if has_result else nullcontext()
+            ):
+                self._keep_if_best(self._score())
+
+    def _init_values(self) -> dict[str, Tensor]:
+        """Read the weights that G began with, or none if INIT is gone or has changed."""
         with suppress(UsageError):
-            init, inputs = read_weights(self.run.init), Inputs.read(self.folder, self.experiment.usage.config)
-            was_replaced = any(entry["input"] == INIT for entry in inputs.accepted)
-            if inputs.digests.get(INIT) == digest_of(init) and not was_replaced:
-                values = generator_values(init, network, self.experiment)
-        tensors = tensors_of(network)
-        if all(self.world.gather(values.keys() >= tensors.keys())):
-            kept = {name: local(tensor).to(CPU, copy=True) for name, tensor in tensors.items()}
-            for name, tensor in tensors.items():
-                assign(tensor, values[name])
-            scores = self._score()
-            for name, tensor in tensors_of(network).items():
-                local(tensor).copy_(kept[name])
-            self.world.on_first(scores.save, path)
+            if self.run.init:
+                init, inputs = (
+                    read_weights(self.run.init),
+                    Inputs.read(self.folder, self.experiment.usage.config),
+                )
+                was_replaced = any(entry["input"] == INIT for entry in inputs.accepted)
+                if inputs.digests.get(INIT) == digest_of(init) and not was_replaced:
+                    return generator_values(init, self.model.generator.network, self.experiment)
+        return {}
+
+    def _show_best(self, step: int) -> None:
+        """Draw the best model as the last preview, and beside the start's samples from the same noise."""
+        if not self.experiment.execution.preview_every:
+            return
+        with borrowed_weights(self.model.generator.network, read_weights(self.best.path).tensors):
+            after = self.preview(step)
+        self.world.on_first(write_comparison, self.folder, after)
 
     def _known_start_scores(self) -> Scores | None:
         """Return the final scores of INIT's run, if that is this very model and was scored in the same way."""
@@ -162,16 +201,11 @@ class Outputs:
         """Return a digest of all that the scores of a model, by default this run's, depend on."""
         return digest(self.scoring, digest_of(model or read_weights(self.folder)), code_of_model(self.model))
 
-    def _best(self) -> Scores | None:
-        record = self.folder / files.BEST_SCORES_FILE
-        return Scores.load(record) if record.exists() else None
-
-    def _keep_if_best(self, step: int, scores: Scores) -> LogRow:
+    def _keep_if_best(self, scores: Scores, first: bool = False) -> LogRow:
         assert self.evaluation
-        as_loss, best = self.evaluation.as_loss, self.world.on_first(self._best) if step else None
-        if best is None or differences({"best": best, "now": scores}) or as_loss(scores) < as_loss(best):
-            self.world.on_first(self.model_writer(files.BEST_MODEL_FILE))
-            self.world.on_first(scores.save, self.folder / files.BEST_SCORES_FILE)
+        self.best.offer(scores, self.evaluation, self.model_writer, first)
+        if self.stopping:
+            self.stopping.record(self.evaluation.as_loss(scores))
         return {f"evaluation/{name}": value for name, value in scores.values.items()}
 
     def _save_preview(self, step: int, picture: Image.Image) -> None:

@@ -22,6 +22,7 @@ from cafm.training.inputs import DATA, Inputs, identify
 from cafm.training.loop import run_loop
 from cafm.training.outputs import Outputs
 from cafm.training.restore import restore
+from cafm.training.start import fit_discriminators
 from cafm.training.trainer import Trainer
 from cafm.utils.errors import UsageError
 from cafm.utils.randomness import seeded
@@ -62,7 +63,8 @@ def train_run(
     with exclusive(folder, world):
         history = world.on_first(History, folder, effective, inputs, accept)
         if world.on_first(history.is_complete, steps, bool(experiment.evaluation)):
-            logger.info(f"{folder} is complete." + (" A larger STEPS extends it." if strict else ""))
+            extensible = strict and not experiment.run.stopping
+            logger.info(f"{folder} is complete." + (" A larger STEPS extends it." if extensible else ""))
             return
         world.on_first(history.make_resumable, steps, accept)
         logger.info(f"{folder}: {description}")
@@ -78,6 +80,8 @@ def train_run(
             trainer = Trainer(experiment, world, resuming=source is not None)
             if source:
                 restore(trainer, source, checkpoints.group)
+            else:
+                fit_discriminators(experiment)
             if source and not branch:
                 logger.info(f"Resuming from step {progress.step:,}.")
             if DATA in history.changed:

@@ -17,6 +17,7 @@ from cafm.derivatives.attention import Method
 from cafm.evaluation import Evaluation
 from cafm.models.sampling import Sampling
 from cafm.parallel.layout import Parallel
+from cafm.training.stopping import EarlyStopping
 from cafm.utils.errors import require
 from cafm.utils.precision import Precision, storage_type
 
@@ -33,6 +34,7 @@ class Run:
     lora: the rank of the adapters that are trained on INIT's frozen weights. None trains all weights.
     lora_base: where the weights under the adapters of INIT, or of a run that continues, are now.
     ema: the decay, per update of G, of the moving average of its weights, which becomes the model.
+    stopping: ends the run when its scores stop improving, and makes the best model its result.
     """
 
     network: Callable[..., nn.Module]
@@ -50,6 +52,7 @@ class Run:
     precision: Precision = "float32"
     evaluation: Evaluation | None = None
     branch: str | None = None
+    stopping: EarlyStopping | None = None
     lora: int | None = None
     lora_base: str | None = None
 

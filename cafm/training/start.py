@@ -1,6 +1,7 @@
 """The weights that a run starts from: INIT's for G, G's for D, and fresh ones for the rest."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +26,9 @@ from cafm.training.experiment import Experiment
 from cafm.training.folder import saved_checkpoints
 from cafm.training.lora import whole_start
 from cafm.utils.errors import abridged, require
+from cafm.utils.randomness import seeded
 
+FITTED_SAMPLES, FITTED_VALUES = 2048, 1 << 21  # the most that a discriminator is shown before it trains
 logger = logging.getLogger(__name__)
 
 
@@ -33,6 +36,21 @@ def fill_networks(experiment: Experiment) -> None:
     """Give every tensor of the players' networks its starting value."""
     for index, (network, values) in enumerate(starting_values(experiment)):
         _fill(network, values, experiment.run.seed, index)
+
+
+def fit_discriminators(experiment: Experiment) -> None:
+    """Show some clean samples to each fresh discriminator that asks for them."""
+    data = experiment.data
+    for player, network in experiment.networks:
+        if (
+            player != GENERATOR
+            and (fit := NetworkOptions(network).fit)
+            and not experiment.run.discriminator_init
+        ):
+            count = max(8, min(FITTED_SAMPLES, FITTED_VALUES // math.prod(data.info.shape)))
+            device = next(network.parameters()).device
+            with torch.no_grad(), seeded(device, "fit"):
+                fit(data.encode(data.first_samples(min(count, data.info.count or count)), device).cpu())
 
 
 def fill_unsaved(experiment: Experiment) -> None:

@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from cafm.core.contracts.options import ConditionerOptions
-from cafm.core.contracts.training import GENERATOR, Batch
+from cafm.core.contracts.options import ConditionerOptions, ObjectiveOptions
+from cafm.core.contracts.training import GENERATOR, OUTPUT_CHANGE, Batch
 from cafm.core.state_dicts import allocate, cast, plain_name, tensors_of
 from cafm.derivatives import attention
 from cafm.models.files import EXTRAS
@@ -21,6 +21,7 @@ from cafm.training.costs import worth_compiling
 from cafm.training.experiment import Experiment
 from cafm.training.lora import starting_extras
 from cafm.training.meter import Meter
+from cafm.training.output_change import watch_output
 from cafm.training.player import Player, flattened
 from cafm.training.start import fill_frozen, fill_networks, fill_unsaved
 from cafm.training.stateful import StatefulComponents
@@ -104,6 +105,8 @@ class Trainer:
             )
         player = self.players[name]
         models = self.activate(name)
+        if (needs_batch := ObjectiveOptions(self.run.objective).needs_batch) and not needs_batch(name):
+            batches = self._without_data(step)
         records = []
         with (
             tensor_cores(self.run.precision, self.world.device, self.execution.onednn),
@@ -122,10 +125,21 @@ class Trainer:
                     total.backward(total.detach() * 0 + 1)
                 numbers = {"loss": total, **losses.terms, **losses.statistics}
                 records.append({key: value.detach() for key, value in numbers.items()})
+        output_change = (
+            watch_output(player.model, batch) if player.optimization.options.watches_output else None
+        )
         records.append(player.update(step, len(records)))
+        if output_change:
+            records.append({OUTPUT_CHANGE: output_change()})
         if self.components.observers:
             self._notify(step, name, records)
         return name, records
+
+    def _without_data(self, step: int) -> Iterator[Any]:
+        """Seed each micro-batch of a step whose objective brings its own samples."""
+        for index in range(self.accumulation):
+            reseed(self.world.device, self.run.seed, step, self.world.rank * self.accumulation + index)
+            yield None
 
     def _notify(self, step: int, player: str, records: list[Numbers]) -> None:
         """Show the step's numbers to the components that observe them. This waits for the device and the ranks."""

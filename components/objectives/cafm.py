@@ -1,7 +1,7 @@
 """Continuous adversarial flow models."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -20,8 +20,19 @@ from cafm.core.contracts.training import (
     NetworkBuilder,
     Regularizer,
 )
-from cafm.core.generator import interpolate
+from cafm.core.generator import SINGULAR, interpolate, per_sample
 from cafm.core.registry import supply
+
+
+class Candidates(NamedTuple):
+    """The two velocities that D compares, with the place where it does so."""
+
+    x_t: Tensor  # (B, ...)
+    t: Tensor  # (B,)
+    condition: TensorDict
+    real: Tensor  # (B, ...): v
+    fake: Tensor  # (B, ...): u
+    target: Tensor  # (B, ...): what flow matching would compare u with
 
 
 @cafm.register("objective")
@@ -30,6 +41,9 @@ class CAFM(Adversarial):
 
     Near the end of the path, a predicted sample or noise gives a damped u, and v is damped to match.
     `damp_real=False` leaves v alone, as the paper does for JiT. D can then tell even a perfect G from the data.
+
+    With `clip`, a model of pixels is judged as if the image that it predicts were clipped to black and white, as its
+    samples are. It may then overshoot where the data is saturated, which clears the faint noise from flat backgrounds.
     """
 
     added: ClassVar = {"damp_real": False}
@@ -40,21 +54,36 @@ class CAFM(Adversarial):
         contrastive: Contrastive,
         regularizers: Sequence[Regularizer] = (),
         damp_real: bool = True,
+        clip: bool = False,
     ) -> None:
         super().__init__(contrastive, regularizers)
         self.formulation, self.damp_real = formulation, damp_real
+        self.clip = clip
+        self.bounds: tuple[float, float] | None = None
 
     def models(self, build: NetworkBuilder) -> dict[str, nn.Module]:
+        self.bounds = build.bounds if self.clip else None
         players = {GENERATOR: build.generator(), DISCRIMINATOR: supply(self.formulation, build=build)}
         return players | self.frozen_models(build)
 
     def __call__(self, player: str, models: Mapping[str, Any], batch: Batch, step: int) -> Losses:
-        generator, discriminator = models[GENERATOR], models[DISCRIMINATOR]
-        t, condition = batch.t, batch.condition
+        return self.judge(player, models, self.propose(player, models, batch), step)
+
+    def propose(self, player: str, models: Mapping[str, Any], batch: Batch) -> Candidates:
+        """Run G on a batch. Only on G's own step does its velocity have a gradient."""
+        generator, t = models[GENERATOR], batch.t
         x_t, real = interpolate(generator.interpolant, batch.x, batch.noise, t)
         with torch.set_grad_enabled(player == GENERATOR):
-            fake, damped = generator.damped(generator(x_t, t, condition), real, t)
-        candidates = torch.stack([damped if self.damp_real else real, fake])
+            fake, damped = generator.damped(generator(x_t, t, batch.condition), real, t)
+            if self.bounds:
+                fake = _clipped(generator, fake, damped, batch, self.bounds)
+        return Candidates(x_t, t, batch.condition, damped if self.damp_real else real, fake, damped)
+
+    def judge(self, player: str, models: Mapping[str, Any], proposed: Candidates, step: int) -> Losses:
+        """Run D on both velocities, and return the player's losses."""
+        discriminator = models[DISCRIMINATOR]
+        x_t, t, condition, real, fake, damped = proposed
+        candidates = torch.stack([real, fake])
         logits, potential = discriminator(x_t, t, condition, candidates)
 
         def rescore(others: Tensor) -> Tensor:
@@ -66,6 +95,15 @@ class CAFM(Adversarial):
             candidates, logits, potential, fake, span, rescore, x_t, t, condition, damped, models
         )
         return self.losses(player, contest, t, step)
+
+
+def _clipped(generator: Any, fake: Tensor, real: Tensor, batch: Batch, bounds: tuple[float, float]) -> Tensor:
+    """Limit G's velocity to those whose predicted sample x̂ lies within `bounds`. Both velocities are damped."""
+    alpha, sigma, d_alpha, d_sigma = generator.interpolant(per_sample(batch.t, real))
+    slope = (alpha * d_sigma - d_alpha * sigma) / sigma.clamp(min=SINGULAR)  # u − v = slope · (x − x̂)
+    _, slope = generator.damped(slope, slope, batch.t)
+    low, high = bounds
+    return fake.clamp(real + slope * (batch.x - high), real + slope * (batch.x - low))
 
 
 def _part(condition: Any, samples: slice) -> Any:

@@ -34,6 +34,7 @@ def arguments(request, tmp_path, tiny):
         "Cosine": RAMP.copy,
         "AFM": lambda: adversarial("FMAnchor"),
         "CAFM": lambda: {"formulation": registry.find("JVP").cls, **adversarial()},
+        "Replay": lambda: {"objective": cafm.make("CAFM", **makers["CAFM"]())},
         "Classifier": lambda: {"steps": 2},
         "VAE": lambda: {"model": str(request.getfixturevalue("tiny_vae"))},
         **tiny_arguments(tiny),

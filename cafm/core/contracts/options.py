@@ -88,6 +88,7 @@ class NetworkOptions(ComponentOptions):
     set_by_size: the parameters that its parameter `size` fills in.
     initialize(name, tensor): fills one entry of the state dict. The network is then built on the meta device.
     repeated(): lists its blocks, the modules that are checkpointed, compiled, sharded and given adapters.
+    fit(x): called before a fresh discriminator trains, with the same clean samples (N, ...) on every rank.
     example_condition(count): a condition for `cafm.check`, if it takes no class labels.
     takes_guidance: whether it is guidance-distilled. It then samples in one pass, with condition["guidance"] (B,).
     rescale_guided(guided, conditional): corrects a guided velocity, given the conditional one.
@@ -104,6 +105,7 @@ class NetworkOptions(ComponentOptions):
     set_by_size: Sequence[str] = ()
     initialize: Method = None
     repeated: Method = None
+    fit: Method = None
     example_condition: Method = None
     takes_guidance: bool = False
     rescale_guided: Method = None
@@ -113,9 +115,11 @@ class ObjectiveOptions(ComponentOptions):
     """Optional attributes of an objective.
 
     discrete: whether it trains jumps, and so needs a target time for each sample.
+    needs_batch(player): whether that player's next step needs data. If not, it gets None, and nothing is encoded.
     """
 
     discrete: bool = False
+    needs_batch: Method = None
 
 
 class ScheduleOptions(ComponentOptions):
@@ -143,9 +147,13 @@ class OptimizerOptions(ComponentOptions):
 
     state_size(parameter, betas): how many numbers it keeps for a parameter. `cafm check` otherwise assumes two
         for each weight.
+    watches_output: whether G's steps should also measure the statistic "output_change", for its `observe`.
+    limit_rate(rate): returns the rate of the next step, given that of `Optimizer.rate`.
     """
 
     state_size: Method = None
+    watches_output: bool = False
+    limit_rate: Method = None
 
 
 class SourceOptions(ComponentOptions):
@@ -174,6 +182,7 @@ class CodecOptions(EncoderOptions):
 
     adopt(signature): takes `inferred` values from the signature of packed shards.
     compress_and_encode(x): a shortcut for samples that are not stored compressed.
+    bounds: the values of black and white, if its space is that of the pixels themselves.
     flip: whether `compress` also stores mirror images.
     with_decoder(name): the same codec, decoding with another autoencoder.
     digest: identifies its weights in samples and scores.
@@ -184,6 +193,7 @@ class CodecOptions(EncoderOptions):
 
     adopt: Method = None
     compress_and_encode: Method = None
+    bounds: tuple[float, float] | None = None
     flip: bool = True
     with_decoder: Method = None
     arrays: ArrayInfo | None = None

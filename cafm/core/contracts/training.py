@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 GENERATOR = "generator"
 DISCRIMINATOR = "discriminator"
 ADVANTAGE = "advantage"  # the statistic that says how far D's loss lies below that of guessing
+OUTPUT_CHANGE = "output_change"  # the statistic that says how far an update has moved G's velocity
 
 
 @runtime_checkable
@@ -83,6 +84,10 @@ class NetworkBuilder(Protocol):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one sample in the flow's space."""
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The range to which samples are clipped in the end, if the flow's space is that of pixels."""
 
     def generator(self, **arguments: Any) -> "Generator":
         """Build `Run.network`, wrapped so that it returns a velocity."""

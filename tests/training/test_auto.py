@@ -1,0 +1,154 @@
+"""gin/auto.gin from end to end. Only its sizes and its waiting times are reduced."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import cafm
+from cafm import UsageError
+from cafm.cli import main
+from cafm.models.files import read_weights
+from cafm.training.logs import read_metrics
+from tests.helpers import SHORT, assert_identical, experiment_for, final_state, trainer_for
+from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
+from tests.pipelines import NAMES
+
+FILE = "gin/auto.gin"
+SMALL = [
+    "BATCH=8",
+    "Pyramid.width=4",
+    "Pyramid.hidden=8",
+    "Evaluation.samples=16",
+    "RandomFeatures.filters=4",
+]
+# G moves from the start, whatever D knows.
+EAGER = ["Gated.window=2", "Gated.advantage=-100", "Gated.ratio=2", "Evaluation.every=10"]
+NO_PICTURES = "Execution.previews=0"
+
+
+@pytest.fixture(scope="module")
+def init(tmp_path_factory):
+    overrides = [*SHORT, "STEPS=40", "MLP.width=8", "Sampling.sampler=@Euler()", "Euler.steps=3"]
+    return cafm.train("gin/small/fm.gin", overrides, tmp_path_factory.mktemp("auto") / "fm")
+
+
+@pytest.fixture
+def settings(init):
+    return [f"INIT={init}", "DATA=digits", *SMALL, *EAGER]
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def scores(run):
+    return {
+        row["step"]: row["evaluation/fd"]
+        for row in read_metrics(run / "metrics.jsonl")
+        if "evaluation/fd" in row
+    }
+
+
+def result(run):
+    return json.loads((run / "scores.json").read_text())["values"]["fd"]
+
+
+def test_it_stops_keeps_the_best_and_is_then_complete(settings, tmp_path, capsys):
+    command = ["train", f"--gin={FILE}", f"--out={tmp_path}", *(f"--set={s}" for s in settings)]
+    assert main([*command, "--set=EarlyStopping.gain=0.9"]) == 0
+    assert summary(tmp_path)["stopped"] and summary(tmp_path)["steps"] == max(scores(tmp_path))
+    assert len(scores(tmp_path)) == 4 and result(tmp_path) == min(scores(tmp_path).values())
+    evaluation = experiment_for(FILE, *settings).evaluation
+    assert evaluation.score(cafm.load(tmp_path))["fd"] == pytest.approx(result(tmp_path))
+    assert (tmp_path / "comparison.png").exists() and "result" in "".join(capsys.readouterr())
+    assert main([*command, "--set=EarlyStopping.gain=0.9", "--set=STEPS=30000"]) == 0
+    assert "is complete" in "".join(capsys.readouterr())
+
+
+def test_a_ruinous_run_hands_back_its_start_also_when_scored_anew(init, settings, tmp_path):
+    ruinous = [*settings, NO_PICTURES, "generator/Optimizer.method=@AdamW()", "generator/Optimizer.rate=10"]
+    for reference in ("None", "digits-test"):
+        run = cafm.train(FILE, [*ruinous, f"REFERENCE={reference}"], tmp_path)
+        assert summary(run)["updates"]["generator"]
+        assert_identical(read_weights(run).tensors, read_weights(init).tensors)
+        assert result(run) == json.loads((run / "start.json").read_text())["values"]["fd"]
+
+
+def test_it_ends_if_d_never_learns(init, settings, tmp_path):
+    run = cafm.train(FILE, [*settings, NO_PICTURES, "Gated.advantage=5", "EarlyStopping.idle=25"], tmp_path)
+    assert summary(run)["updates"] == {"generator": 0, "discriminator": 25} and list(scores(run)) == [0]
+    assert_identical(read_weights(run).tensors, read_weights(init).tensors)
+
+
+def test_it_resumes_exactly_with_micro_batches(settings, tmp_path):
+    overrides = [*settings, NO_PICTURES, "MICRO_BATCH=4", "EarlyStopping.patience=9"]
+    cafm.train(FILE, [*overrides, "STEPS=20"], tmp_path / "resumed")
+    runs = [cafm.train(FILE, [*overrides, "STEPS=40"], tmp_path / name) for name in ("resumed", "unbroken")]
+    assert_identical(*map(final_state, runs))
+    assert_identical(*(read_weights(run).tensors for run in runs))
+    assert scores(runs[0]) == scores(runs[1])
+
+
+@pytest.mark.parametrize("rate", [1e-1, 10])
+def test_steps_keep_their_size_under_any_rate(settings, rate):
+    trainer = trainer_for(FILE, *settings, "BATCH=64", "Gated.ratio=1", f"generator/Optimizer.rate={rate}")
+    fields, changes = trainer.data.first_samples(64), []
+    for step in range(90):
+        _, records = trainer.step(step, trainer.micro_batches(step, fields))
+        changes += [float(record["output_change"]) for record in records if "output_change" in record]
+    bound = trainer.players["generator"].optimization.settings.method.change
+    assert max(changes) < 3 * bound and np.median(changes[-15:]) == pytest.approx(bound, rel=0.3)
+
+
+def test_only_pixels_are_clipped(settings, tmp_path):
+    assert experiment_for(FILE, *settings).run.objective.objective.bounds == (-1, 1)
+    np.save(tmp_path / "signals.npy", 5 * np.random.default_rng(0).normal(size=(40, 2, 12)).astype("float32"))
+    assert main(["pack", f"{tmp_path}/signals.npy", f"{tmp_path}/shards", "--raw", "--workers=1"]) == 0
+    data = f"DATA={tmp_path}/shards"
+    fm = cafm.train("gin/small/arrays/fm.gin", [*SHORT, data, "STEPS=2", "Heun.steps=2"], tmp_path / "fm")
+    overrides = [*settings, data, f"INIT={fm}", NO_PICTURES, "STEPS=10"]
+    assert experiment_for(FILE, *overrides).run.objective.objective.bounds is None
+    assert len(scores(cafm.train(FILE, overrides, tmp_path / "auto"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("Evaluation.every=None", "EarlyStopping needs scores"),
+        ("discriminator/Optimizer.method=@Bounded()", "generator/Optimizer.method"),
+        ("Replay.objective=@FM()", "must be @CAFM"),
+    ],
+)
+def test_parts_that_do_not_fit_are_refused(settings, override, message):
+    with pytest.raises(UsageError, match=message):
+        experiment_for(FILE, *settings, override)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "lora"), [("ddpm", None), ("flux", 2), ("sdxl", None)])
+def test_pipelines_with_captions_latents_and_aspect_ratios(name, lora, tiny, photos, tmp_path):
+    assert name in NAMES
+    packing = ["--size=32"] if name == "ddpm" else ["--size=32", "--buckets"]
+    packing += [f"--init={tiny(name)}"] if name == "flux" else []
+    assert main(["pack", str(photos), f"{tmp_path}/shards", "--workers=1", *packing]) == 0
+    overrides = [f"INIT={tiny(name)}", f"DATA={tmp_path}/shards", *SMALL, *EAGER, f"LORA={lora}", "STEPS=10"]
+    overrides += ["BATCH=2", "Evaluation.samples=6", "Scheduler.steps=2", "Execution.previews=1"]
+    run = cafm.train(FILE, overrides, tmp_path / "run")
+    assert summary(run)["updates"]["generator"] and result(run) == min(scores(run).values())
+    assert (run / "comparison.png").exists() and cafm.load(run).sample(None).isfinite().all()
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_exactly(settings, tmp_path):
+    overrides = [*settings, "STEPS=30", "EarlyStopping.patience=9", "Execution.previews=2"]
+    for parallel in ("ddp", "fsdp"):
+        runs = [tmp_path / f"{parallel}-{name}" for name in ("unbroken", "resumed")]
+        for run, faults in zip(runs, ({}, {"FAULT": "1 step 14 SIGTERM", "RESUME": "1"}), strict=True):
+            finish(
+                start([(FILE, [*overrides, f"PARALLEL={parallel}"], run)], on_loopback(free_port()), **faults)
+            )
+        assert_identical(*map(saved_state, runs))
+        assert result(runs[0]) == result(runs[1]) == min(scores(runs[0]).values())
+        assert all(torch.isfinite(tensor).all() for tensor in read_weights(runs[1]).tensors.values())
