@@ -22,6 +22,7 @@ from cafm.core.contracts.training import (
 )
 from cafm.core.generator import SINGULAR, interpolate, per_sample
 from cafm.core.registry import supply
+from cafm.utils.errors import require
 
 
 class Candidates(NamedTuple):
@@ -42,8 +43,8 @@ class CAFM(Adversarial):
     Near the end of the path, a predicted sample or noise gives a damped u, and v is damped to match.
     `damp_real=False` leaves v alone, as the paper does for JiT. D can then tell even a perfect G from the data.
 
-    With `clip`, a model of pixels is judged as if the image that it predicts were clipped to black and white, as its
-    samples are. It may then overshoot where the data is saturated, which clears the faint noise from flat backgrounds.
+    At times below `clip`, a model of pixels is judged as if the image that it predicts were clipped to black and white,
+    as its samples are. It may then overshoot where the data is saturated, which clears the faint noise from flat backgrounds.
     """
 
     added: ClassVar = {"damp_real": False}
@@ -54,10 +55,11 @@ class CAFM(Adversarial):
         contrastive: Contrastive,
         regularizers: Sequence[Regularizer] = (),
         damp_real: bool = True,
-        clip: bool = False,
+        clip: float = 0.0,
     ) -> None:
         super().__init__(contrastive, regularizers)
         self.formulation, self.damp_real = formulation, damp_real
+        require(0 <= clip <= 1, "CAFM.clip is a time, from 0 to 1.")
         self.clip = clip
         self.bounds: tuple[float, float] | None = None
 
@@ -76,7 +78,8 @@ class CAFM(Adversarial):
         with torch.set_grad_enabled(player == GENERATOR):
             fake, damped = generator.damped(generator(x_t, t, batch.condition), real, t)
             if self.bounds:
-                fake = _clipped(generator, fake, damped, batch, self.bounds)
+                clipped = _clipped(generator, fake, damped, batch, self.bounds)
+                fake = clipped.where(per_sample(t, fake) < self.clip, fake)
         return Candidates(x_t, t, batch.condition, damped if self.damp_real else real, fake, damped)
 
     def judge(self, player: str, models: Mapping[str, Any], proposed: Candidates, step: int) -> Losses:

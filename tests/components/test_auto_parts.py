@@ -83,7 +83,7 @@ def test_clipping_gives_the_velocity_of_the_clipped_prediction(path, floor):
     batch = Batch(x, torch.randn_like(x), torch.tensor([0.02, 0.3, 0.6, 0.95]).double(), labels([0] * 4))
 
     def velocity(value, bounds):
-        cafm_ = objective()
+        cafm_ = objective(clip=1)
         cafm_.bounds = bounds
         return cafm_.propose(
             "generator", {"generator": Generator(Constant(value, floor), cafm.make(path))}, batch
