@@ -20,7 +20,7 @@ SHORTER = [
     "cafm/STEPS=19",
     "cafm/WARMUP=2",
     "BATCH=32",
-    "Upscaler.width=64",
+    "Upscaler.width=32",
     "Upscaler.depth=1",
 ]
 SCORES = ["Evaluation.samples=50", "Classifier.steps=2", "Heun.steps=3", "Execution.previews=4"]
@@ -57,7 +57,7 @@ def study(tmp_path_factory):
 
 def mismatch(samples, small):
     """How far the samples, once reduced, are from the small images, in levels of 255."""
-    return (functional.adaptive_avg_pool2d((samples + 1) * 127.5, 5) - small).abs().mean()
+    return (functional.avg_pool2d((samples + 1) * 127.5, 2) - small).abs().mean()
 
 
 def test_samples_follow_their_small_images(study):
@@ -84,13 +84,13 @@ def test_the_command_takes_fields_from_files_arrays_and_data(study, tmp_path, mo
         assert run(*sample, option, f"--out={n}") == 0
         drawn.append(np.load(f"{n}/samples.npz")["arr_0"])
     assert len(drawn[0]) == 3 and all(np.array_equal(drawn[0], other) for other in drawn)
-    Image.new("L", (5, 5)).save("folder/0.png")
-    Image.new("L", (6, 5)).save("wide.png")
+    Image.new("L", (7, 7)).save("folder/0.png")
+    Image.new("L", (8, 7)).save("wide.png")
     for options, message in [
         (["--field=small=folder", "--out=0"], "differ in"),
         (["--out=none"], "needs fields: small"),
         (["--field=smal=folder", "--out=none"], "Did you mean small?"),
-        (["--field=small=wide.png", "--out=none"], "wide.png cannot be used: it has the shape (1, 5, 6)"),
+        (["--field=small=wide.png", "--out=none"], "wide.png cannot be used: it has the shape (1, 7, 8)"),
         (["--conditions=digits", "--out=none"], "its field small is unusable: it is missing"),
     ]:
         assert run(*sample, *options) == 2 and message in capsys.readouterr().err
@@ -107,7 +107,7 @@ def test_scores_take_the_fields_from_the_reference_or_from_other_data(study, cap
 
 
 def test_wrong_fields_in_python_get_a_message(study):
-    model, small = cafm.load(study / "runs/fm"), torch.zeros(2, 1, 5, 5, dtype=torch.uint8)
+    model, small = cafm.load(study / "runs/fm"), torch.zeros(2, 1, 7, 7, dtype=torch.uint8)
     for arguments, message in [
         ({"condition": [3]}, "needs the field small"),
         ({"fields": {"small": small.float()}}, "holds float32, not uint8"),
