@@ -24,9 +24,11 @@ class Standardized:
     axis: the axis of a sample that holds its channels. With "none", it gets one of length 1.
     columns, label_column, label_place: a table's header, and the name and the place of its column of classes.
     whole: the places of the columns whose samples are rounded to whole numbers.
+    class_counts: the table's rows in each class. Classes are drawn in these proportions.
     """
 
-    inherited = inferred = SETTINGS
+    inherited = SETTINGS
+    inferred = (*SETTINGS, "class_counts")
     flip = False
 
     def __init__(
@@ -38,11 +40,13 @@ class Standardized:
         label_column: str | None = None,
         label_place: int | None = None,
         whole: Sequence[int] | None = None,
+        class_counts: Sequence[int] | None = None,
     ) -> None:
         require(all(map(math.isfinite, _listed(mean or 0))), "Standardized.mean must be finite.")
         require(all(0 <= x < math.inf for x in _listed(std or 0)), "Standardized.std cannot be negative.")
         self.mean, self.std, self.axis, self.columns = mean, std, axis, columns
         self.label_column, self.label_place, self.whole = label_column, label_place, whole
+        self.class_counts = class_counts
 
     @property
     def arrays(self) -> ArrayInfo:
@@ -51,7 +55,8 @@ class Standardized:
         mean, std = (each * max(len(mean), len(std)) if len(each) == 1 else each for each in (mean, std))
         axis = None if self.axis == "none" else self.axis or 0
         columns, whole = tuple(self.columns or ()), tuple(self.whole or ())
-        return ArrayInfo(mean, std, axis, columns, self.label_column, whole, self.label_place or 0)
+        counts = tuple(self.class_counts or ())
+        return ArrayInfo(mean, std, axis, columns, self.label_column, whole, self.label_place or 0, counts)
 
     def fit(self, data: ArrayInfo) -> None:
         """Take from the data whatever is not set. Refuse a table with other columns."""
@@ -67,7 +72,7 @@ class Standardized:
                 "To choose another axis of channels, pack the arrays with --channel-axis.",
             )
         found: dict[str, Any] = vars(data) | {"axis": "none" if data.axis is None else data.axis}
-        for name in SETTINGS:
+        for name in self.inferred:
             if getattr(self, name) is None:
                 setattr(self, name, list(found[name]) if isinstance(found[name], tuple) else found[name])
 

@@ -171,6 +171,7 @@ def _describes(arrays: Any, shape: tuple[int, ...]) -> bool:
         and min(arrays.std) >= 0
         and len(arrays.columns) in (0, channels)
         and all(isinstance(name, str) for name in (*arrays.columns, arrays.label_column or ""))
+        and _are_counts(list(arrays.class_counts))
         and set(arrays.whole) <= set(range(channels))
     )
 

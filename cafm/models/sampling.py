@@ -1,11 +1,13 @@
 """The choices that lead from a generator's weights to 8-bit images."""
 
+from bisect import bisect_right
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cafm.core.contracts.data import Codec, Condition, Conditioner
+from cafm.core.contracts.data import ArrayInfo, Codec, Condition, Conditioner
 from cafm.core.contracts.family import GpuPrecision, LabelOrder
 from cafm.core.contracts.options import CodecOptions, ConditionerOptions
 from cafm.core.contracts.sampling import Sampler
@@ -14,6 +16,8 @@ from cafm.models.families import sampling_protocol
 from cafm.utils.errors import UsageError, require
 from cafm.utils.pictures import Rounding, to_bytes
 from cafm.utils.randomness import derive_seed
+
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @settings
@@ -87,15 +91,27 @@ class Sampling:
             raise UsageError(f"This model has no autoencoder, so it cannot use the decoder {wanted}.")
         return options.with_decoder(wanted)
 
-    def conditions(self, conditioner: Conditioner, count: int, seed: int) -> list[Condition]:
-        """Choose the conditions of `count` samples, for a user who has not given any."""
+    def conditions(self, conditioner: Conditioner, count: int, seed: int, arrays: ArrayInfo | None = None) -> list[Condition]:
+        """Choose the conditions of `count` samples, for a user who has not given any.
+
+        Classes come equally often, or in the proportions of the table that `arrays` describes.
+        """
         if not conditioner.classes:
             return conditioner.examples(count)
+        if arrays and len(arrays.class_counts) == conditioner.classes:
+            ends = list(accumulate(arrays.class_counts))
+            return [bisect_right(ends, self._share(i, count, seed) * ends[-1]) for i in range(count)]
         drawn = ConditionerOptions(conditioner).drawn_classes or range(conditioner.classes)
         classes = len(drawn)
         if self.labels == "random":
             return [drawn[derive_seed(seed, "label", i) % classes] for i in range(count)]
         return [drawn[i * classes // count if self.labels == "sorted" else i % classes] for i in range(count)]
+
+    def _share(self, index: int, count: int, seed: int) -> float:
+        """Place a sample in [0, 1). Steps of the golden ratio cover that evenly, however many there are."""
+        if self.labels == "random":
+            return derive_seed(seed, "label", index) % 2**53 / 2**53
+        return (index + 0.5) / count if self.labels == "sorted" else index * GOLDEN_RATIO % 1
 
     def to_bytes(self, images: Tensor) -> Tensor:
         """Round images in [−1, 1] to uint8."""

@@ -25,7 +25,7 @@ def standardize(data: Data, start: StoredModel | None, resumed: Config | None) -
     name = CodecOptions(data.codec).for_arrays
     if not (name and data.info.floats) or data.info.latents:
         return
-    wanted = bool(data.info.arrays) or _is_unscaled(data.statistics)
+    wanted = bool(data.info.arrays) or _is_unscaled(data)
     if resumed:
         wanted = any(key.name == name for key in resumed.bindings)
     elif start and (codec := start.stated("codec")):
@@ -33,13 +33,15 @@ def standardize(data: Data, start: StoredModel | None, resumed: Config | None) -
     if wanted:
         require(not CodecOptions(data.codec).flip, "DATA holds no images, so it cannot be mirrored.")
         data.use_codec(gin.get_configurable(name)())
-    elif _is_unscaled(data.statistics):
+    elif _is_unscaled(data):
         log.warning(
             "DATA's values are far larger or smaller than the noise, and these weights were trained on them as "
             "they are. Their samples will probably be poor. A new run without INIT standardises the data."
         )
 
 
-def _is_unscaled(arrays: ArrayInfo) -> bool:
+def _is_unscaled(data: Data) -> bool:
+    arrays = data.statistics
     largest = max(abs(mean) + std for mean, std in zip(arrays.mean, arrays.std, strict=True))
-    return largest > USUAL_SPREAD or max(arrays.std) < 1 / USUAL_SPREAD
+    faint = max(arrays.std) < 1 / USUAL_SPREAD and not data.has_images  # images may just be dark
+    return largest > USUAL_SPREAD or faint

@@ -19,7 +19,7 @@ from tests.helpers import CPU, FIXTURES, SHORT, SHORT_CAFM, assert_identical, ex
 
 HEADER = ["=cmd|' /C calc'!A0", "kind", "$tiny^$ é", "count", "fixed"]
 RANDOM = np.random.default_rng(0)
-KINDS = RANDOM.integers(2, size=300)
+KINDS = (RANDOM.random(300) < 0.3).astype(int)
 VALUES = np.stack(
     [
         5000 + 600 * KINDS + RANDOM.normal(0, 100, 300),
@@ -75,10 +75,12 @@ def test_a_table_comes_back_in_its_own_units_with_its_header(table):
     assert header == ["'" + HEADER[0], *HEADER[1:]] and {row[1] for row in rows} == {"'@red", "white"}
     assert all(row[3].isdecimal() and row[4] == "1234567.89" for row in rows)
     x = np.array([[row[0], *row[2:4]] for row in rows], float)
-    for kind in (0, 1):  # the classes take turns
+    kinds = np.array([row[1] == "white" for row in rows])
+    assert kinds.mean() == pytest.approx(KINDS.mean(), abs=0.01)
+    for kind in (0, 1):
         real = VALUES[kind == KINDS, :3]
-        assert (np.abs(x[kind::2].mean(0) - real.mean(0)) < 0.3 * real.std(0)).all()
-        assert x[kind::2].std(0) == pytest.approx(real.std(0), rel=0.25)
+        assert (np.abs(x[kinds == kind].mean(0) - real.mean(0)) < 0.3 * real.std(0)).all()
+        assert x[kinds == kind].std(0) == pytest.approx(real.std(0), rel=0.25)
     assert Path("drawn/grid.png").exists() and list((table / "fm/samples").glob("step-*.png"))
     assert pack("drawn/samples.csv", "again", "--label-column=kind") == 0
     assert shards("again").info.arrays.columns == shards(table / "shards").info.arrays.columns
@@ -96,7 +98,7 @@ def test_a_model_and_its_samples_score_alike_against_any_form_of_the_table(table
     assert "has no column 'count'" in capsys.readouterr().err
 
 
-def test_rows_can_be_drawn_in_the_datas_proportions_and_a_cut_table_is_noticed(table, capsys):
+def test_rows_can_be_drawn_for_the_datas_classes_and_a_cut_table_is_noticed(table, capsys):
     command = ["sample", table / "fm", "--out=drawn", "--conditions", table / "table.csv"]
     assert run(*command) == 0 and run(*command) == 0
     assert json.loads(Path("drawn/sampling.json").read_text())["labels"] == KINDS.tolist()

@@ -138,7 +138,7 @@ def _conditions(
     takes_prompts = ConditionerOptions(model.conditioner).takes_prompts
     if not asked:
         count = count or (8 * classes if 3 < classes <= 20 else 64)
-        return model.sampling.conditions(model.conditioner, count, options.seed)
+        return model.sampling.conditions(model.conditioner, count, options.seed, model.arrays)
     require(
         not (options.prompt and classes and takes_prompts is False),
         "This model takes classes, not prompts. Use --class.",

@@ -40,6 +40,7 @@ class ArrayInfo:
     label_column: str | None = None
     whole: tuple[int, ...] = ()  # the places of the columns that hold only whole numbers
     label_place: int = 0  # how many of the columns precede `label_column`
+    class_counts: tuple[int, ...] = ()  # a table's rows in each class, in whose proportions samples are drawn
 
     @property
     def dtype(self) -> str:

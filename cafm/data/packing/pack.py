@@ -5,6 +5,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -230,6 +231,8 @@ class Packer:
             raise UsageError(
                 f"None of the {len(unreadable)} {kind} can be read. For example, {unreadable[0]}."
             )
+        if manifest.arrays and manifest.arrays.columns:
+            manifest.arrays = replace(manifest.arrays, class_counts=tuple(manifest.class_counts))
         manifest.preprocessing["source_checksum"] = json_digest([receipt.source for receipt in receipts])
         manifest.unreadable, manifest.skipped = len(unreadable), len(skipped)
         self.output.add_list(UNREADABLE, unreadable)

@@ -93,7 +93,7 @@ def _chosen_labels(
     """Mark conditions that the user chose, so that their scores do not pass for the protocol's."""
     if content:
         return {"labels": f"chosen {content[:12]}"}
-    usual = model.sampling.conditions(model.conditioner, len(conditions), seed)
+    usual = model.sampling.conditions(model.conditioner, len(conditions), seed, model.arrays)
     return {} if list(conditions) == usual else {"labels": f"chosen {digest(*conditions)[:12]}"}
 
 
