@@ -16,11 +16,11 @@ from tests.helpers import ROOT
 
 EXAMPLE = ROOT / "examples" / "super_resolution.gin"
 SHORTER = [
-    "fm/STEPS=200",
+    "fm/STEPS=300",
     "cafm/STEPS=19",
     "cafm/WARMUP=2",
     "BATCH=32",
-    "Upscaler.width=32",
+    "Upscaler.width=64",
     "Upscaler.depth=1",
 ]
 SCORES = ["Evaluation.samples=50", "Classifier.steps=2", "Heun.steps=3", "Execution.previews=4"]
@@ -109,7 +109,7 @@ def test_scores_take_the_fields_from_the_reference_or_from_other_data(study, cap
 def test_wrong_fields_in_python_get_a_message(study):
     model, small = cafm.load(study / "runs/fm"), torch.zeros(2, 1, 7, 7, dtype=torch.uint8)
     for arguments, message in [
-        ({"condition": [3]}, "needs the field small"),
+        ({"condition": [{}]}, "needs the field small"),
         ({"fields": {"small": small.float()}}, "holds float32, not uint8"),
         ({"condition": [{"small": small[0], "mask": 1}]}, "no field mask"),
         ({"condition": [None] * 3, "fields": {"small": small}}, "3 conditions"),

@@ -116,7 +116,9 @@ class GeneratedSamples(Samples):
     def read(self, share: Share) -> Iterator[SampleBatch]:
         """Draw the share's samples, as 8-bit images if `as_bytes`."""
         model = self.model
-        conditions = self.conditions or model.sampling.conditions(model.conditioner, self.count, self.seed, self.arrays)
+        conditions = self.conditions or model.sampling.conditions(
+            model.conditioner, self.count, self.seed, self.arrays
+        )
         unit = max(1, *map(abs, self.arrays.mean + self.arrays.std)) if self.arrays else 1
         for span in share.spans():
             indices = span or range(1)  # a sharded model needs every rank in every call

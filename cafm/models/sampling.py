@@ -91,7 +91,9 @@ class Sampling:
             raise UsageError(f"This model has no autoencoder, so it cannot use the decoder {wanted}.")
         return options.with_decoder(wanted)
 
-    def conditions(self, conditioner: Conditioner, count: int, seed: int, arrays: ArrayInfo | None = None) -> list[Condition]:
+    def conditions(
+        self, conditioner: Conditioner, count: int, seed: int, arrays: ArrayInfo | None = None
+    ) -> list[Condition]:
         """Choose the conditions of `count` samples, for a user who has not given any.
 
         Classes come equally often, or in the proportions of the table that `arrays` describes.

@@ -5,7 +5,6 @@ import logging
 import gin
 
 from cafm.config.config import Config
-from cafm.core.contracts.data import ArrayInfo
 from cafm.core.contracts.options import CodecOptions
 from cafm.core.stored import StoredModel
 from cafm.training.data import Data

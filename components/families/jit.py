@@ -92,6 +92,8 @@ def _usage(model: StoredModel, out: Path) -> str:
     }
     if (codec := model.stated("codec")) and codec["component"] == "VAE":
         differences[imagenet.describe_vae(model.build("codec"))] = True
+    elif codec and codec["component"] != "Pixels":
+        differences[f"the codec {codec['component']}"] = True
     renamed = "" if out.name == FILE else f" (and name the file {FILE})"
     return imagenet.adaptation(model, differences) or (
         f"Give JiT's main_jit.py: --resume {shlex.quote(str(out.parent))} --model JiT-{size}/{sizes['patch']} "

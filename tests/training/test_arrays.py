@@ -63,7 +63,7 @@ def table(tmp_path_factory):
     root = tmp_path_factory.mktemp("table")
     assert pack(write_table(root / "table.csv"), root / "shards", "--label-column=kind") == 0
     settings = [f"DATA={root}/shards", f"REFERENCE={root}/table.csv", "Evaluation.samples=300"]
-    small = ["STEPS=300", "BATCH=64", "MLP.width=32", "Execution.previews=50"]
+    small = ["STEPS=600", "BATCH=64", "MLP.width=32", "Execution.previews=50"]
     assert train("gin/small/table/fm.gin", root / "fm", *settings, *small) == 0
     return root
 
