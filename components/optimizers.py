@@ -167,7 +167,7 @@ class Bounded:
     watches_output = True
     FIRST_RATE, LEAST_RATE = 1e-7, 1e-9
 
-    def __init__(self, change: float = 0.01, method: OptimizerMethod | None = None) -> None:
+    def __init__(self, change: float = 0.007, method: OptimizerMethod | None = None) -> None:
         require(change > 0, "Bounded.change must be positive.")
         self.change, self.method = change, method or AdamW()
         self.rate = self.FIRST_RATE

@@ -12,7 +12,7 @@ from torch import Tensor
 import cafm
 from cafm.core.contracts.flow import Interpolant
 from cafm.core.contracts.options import InterpolantOptions
-from cafm.core.contracts.sampling import VelocityField
+from cafm.core.contracts.sampling import Sampler, VelocityField
 from cafm.utils.errors import require
 
 
@@ -107,6 +107,18 @@ class EulerMaruyama(_Solver):
             "increasing-decreasing": math.sin(math.pi * t) ** 2,
         }
         return self.strength * forms[self.diffusion]
+
+
+@cafm.register("sampler")
+@dataclass
+class Stretched:
+    """A control: the samples of another sampler, by default Heun, with their contrast raised by `factor`."""
+
+    factor: float = 1.15
+    sampler: Sampler | None = None
+
+    def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor:
+        return self.factor * (self.sampler or Heun())(field, noise, draw)
 
 
 def _drift_step(field: VelocityField, x: Tensor, t: float, h: float, g: float) -> Tensor:

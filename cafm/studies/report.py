@@ -45,13 +45,16 @@ class Outcome:
     accepted: tuple[str, ...] = ()  # the inputs whose content changed while it trained
 
     @classmethod
-    def read(cls, job: Job, study_folder: Path, failure: str | None) -> "Outcome":
-        """Read a run's folder. Without scores, its numbers are the last losses."""
+    def read(
+        cls, job: Job, study_folder: Path, failure: str | None, scores: Scores | None = None
+    ) -> "Outcome":
+        """Read a run's folder; `scores` replace its own. Without any, its numbers are the last losses."""
         folder = study_folder / job.name
         metrics = read_metrics(folder / METRICS_FILE)
         if failure or not (summary := read_summary(folder)):
             return cls(job.name, job.group, failure or "unfinished", metrics=metrics)
-        scores = Scores.load(folder / SCORES_FILE) if (folder / SCORES_FILE).exists() else None
+        if not scores and (folder / SCORES_FILE).exists():
+            scores = Scores.load(folder / SCORES_FILE)
         losses = {n: v for row in metrics for n, v in row.items() if n.endswith("/loss") and v is not None}
         numbers = (scores.values if scores else losses) | {name: summary[name] for name in COSTS}
         preview = preview_path(folder, summary["steps"])

@@ -16,6 +16,8 @@ class Study:
 
     seeds: each run is repeated with these, and the table gives means and standard deviations.
     held_out: real data to score as a row of its own. As {'REFERENCE': 'data'} it is for that reference only.
+    scored_like: the name of a run whose evaluation scores every run's model for the table. The others may then
+        stop early by scores that the table does not use.
     curves: the logged names to plot, where runs have them.
     note: printed under the table.
     workers: how many runs a CPU trains at once; by default as many as its cores hold, up to four.
@@ -27,10 +29,12 @@ class Study:
     curves: Sequence[str] = ("generator/loss", "discriminator/adversarial", "discriminator/gradient_norm")
     note: str = ""
     workers: int | None = None
+    scored_like: str | None = None
 
     def __post_init__(self) -> None:
         require(self.runs and len({*self.runs}) == len(self.runs), "Study.runs needs names, each only once.")
         require(self.workers is None or self.workers >= 1, "Study.workers must be at least 1, or None.")
+        require(self.scored_like in (None, *self.runs), "Study.scored_like must be one of Study.runs.")
         for name in self.runs:
             require(
                 name.isidentifier() and name not in (GENERATOR, DISCRIMINATOR),

@@ -1,20 +1,25 @@
 """Trains a study's runs and then reports on them."""
 
 import hashlib
+import math
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cafm.config.config import Config
 from cafm.evaluation import Scores
+from cafm.evaluation.cache import digest
+from cafm.evaluation.identity import identity_of
 from cafm.evaluation.reports import report_files
 from cafm.models.files import MODEL_FILE, digest_of, read_weights
+from cafm.models.load import load
 from cafm.parallel.lock import exclusive
 from cafm.parallel.world import World
 from cafm.studies.plan import INIT, Job, Plan
 from cafm.studies.report import REPORT_FILES, Outcome, report
 from cafm.studies.scheduler import Scheduler, process_count
+from cafm.studies.sweep import load_or_score
 from cafm.studies.worker import Task
 from cafm.training import folder as files
 from cafm.training.experiment import Experiment
@@ -22,6 +27,7 @@ from cafm.training.inheritance import keep_inferred
 from cafm.training.inputs import Inputs
 from cafm.training.run import train_run
 from cafm.utils.errors import UsageError, require
+from cafm.utils.threads import threads_for
 
 _REMEDY = "Remove the runs that started from it, or choose another study folder with --out."
 
@@ -30,7 +36,11 @@ class _SavedRun(NamedTuple):
     config: Config
     inputs: Inputs
     has_checkpoint: bool
-    finished_steps: int | None
+    summary: dict[str, Any] | None
+
+    def has_ended(self, steps: int) -> bool:
+        """Whether it has finished, and would not go on under STEPS = `steps`."""
+        return self.summary is not None and files.has_ended(self.summary, steps)
 
 
 def train_study(config: Config, folder: Path, world: World, accept: Collection[str] = ()) -> None:
@@ -39,11 +49,16 @@ def train_study(config: Config, folder: Path, world: World, accept: Collection[s
     for job in plan.jobs:
         job.starting_from(None).require_complete()
     saved = world.on_first(_saved_runs, plan, folder)
-    finished = {name: run.finished_steps for name, run in saved.items()}
     experiments = _rehearse(plan, folder, saved, accept)
     first = next(iter(experiments.values()))
-    held_out = _score_held_out(plan, first, world)
-    unfinished = [e for name, e in experiments.items() if finished.get(name) != e.run.steps]
+    judge = next((experiments[job.name] for job in plan.jobs if job.trial == plan.study.scored_like), first)
+    require(
+        judge.evaluation or not plan.study.scored_like, "Study.scored_like names a run without a REFERENCE."
+    )
+    held_out = _score_held_out(plan, judge, world)
+    unfinished = [
+        e for name, e in experiments.items() if name not in saved or not saved[name].has_ended(e.run.steps)
+    ]
     processes = process_count(plan, unfinished, world)
     del experiments, unfinished  # plain networks hold their weights from the start
 
@@ -55,9 +70,17 @@ def train_study(config: Config, folder: Path, world: World, accept: Collection[s
 
     with exclusive(folder, world):
         failures = Scheduler(plan.jobs, task_of, folder, world).train_all(processes)
+        others = [
+            job for job in plan.jobs if job.trial != plan.study.scored_like and job.name not in failures
+        ]
+        rescored = {
+            job.name: _score_as(judge, folder / job.name, world) for job in others if plan.study.scored_like
+        }
 
         def finish() -> None:
-            outcomes = [Outcome.read(job, folder, failures.get(job.name)) for job in plan.jobs]
+            outcomes = [
+                Outcome.read(job, folder, failures.get(job.name), rescored.get(job.name)) for job in plan.jobs
+            ]
             report(plan.study, outcomes, held_out, first, folder, world.device)
 
         world.on_first(finish)
@@ -72,8 +95,8 @@ def _saved_runs(plan: Plan, folder: Path) -> dict[str, _SavedRun]:
     saved = {}
     for job in plan.jobs:
         if config := files.saved_config(run := folder / job.name):
-            inputs, steps = Inputs.read(run, job.config), (files.read_summary(run) or {}).get("steps")
-            saved[job.name] = _SavedRun(config, inputs, bool(files.saved_checkpoints(run)), steps)
+            inputs, summary = Inputs.read(run, job.config), files.read_summary(run)
+            saved[job.name] = _SavedRun(config, inputs, bool(files.saved_checkpoints(run)), summary)
     return saved
 
 
@@ -96,15 +119,29 @@ def _rehearse(
         if job.parent:
             current.update(run.config.bindings[key] for key in {INIT, job.link} if key in run.config.bindings)
             steps = experiments[job.parent.name].run.steps
-            finished = saved[job.parent.name].finished_steps if job.parent.name in saved else None
+            parent = saved.get(job.parent.name)
+            finished = (
+                parent.summary["steps"] if parent and parent.summary and not parent.has_ended(steps) else None
+            )
             require(
-                finished in (None, steps) or str(job.link) in accept,
+                finished is None or str(job.link) in accept,
                 f"{job.parent.name} cannot change from {finished or 0:,} to {steps:,} steps, since "
                 f"{folder / job.name} started from it. {_REMEDY}",
             )
         moved = run.inputs.location_keys(run.inputs.digests)  # their content is compared at the run's turn
         files.require_same_run(folder / job.name, run.config, current, moved)
     return experiments
+
+
+def _score_as(judge: Experiment, run: Path, world: World) -> Scores | None:
+    """Score a finished run's model with the evaluation of `judge`. The scores are kept in its folder, and reused."""
+    if not (judge.evaluation and world.on_first(files.read_summary, run)):
+        return None
+    model = load(run)
+    identity = identity_of(model)
+    key = digest(*identity, judge.evaluation.prepare(model.to(world.device)))[:12]
+    with threads_for(math.inf):
+        return load_or_score(model, judge.evaluation, run / f"scores-{key}.json", world)
 
 
 def _score_held_out(plan: Plan, first: Experiment, world: World) -> Scores | None:

@@ -46,7 +46,7 @@ def sweep(
         for cell, model in variants.items():
             key = digest(*identity, evaluation.prepare(model))[:12]
             path = folder / SCORES / f"{name}-{cell[1]:g}-{key}.json"
-            results[cell] = _load_or_score(model, evaluation, path, world)
+            results[cell] = load_or_score(model, evaluation, path, world)
             first, value = next(iter(results[cell].values.items()))
             log.info("%s at guidance %g: %s %s", *cell, first, reports.as_text(value))
         shared.to("cpu")
@@ -116,7 +116,8 @@ def _protocol_on(device: torch.device, model: Model) -> dict[str, Any]:
     return protocol_of(model) | ({"precision": model.sampling.gpu_precision} if device.type == "cuda" else {})
 
 
-def _load_or_score(model: Model, evaluation: Evaluation, path: Path, world: World) -> Scores:
+def load_or_score(model: Model, evaluation: Evaluation, path: Path, world: World) -> Scores:
+    """Read a model's scores from `path`, or else measure them and store them there."""
     if stored := world.on_first(lambda: read_scores(path)):
         decoder = protocol_of(model).get(DECODER_WEIGHTS)  # a name on the Hub may have got other weights
         if (stored.protocol or {}).get(DECODER_WEIGHTS, decoder) == decoder:

@@ -43,8 +43,8 @@ class CAFM(Adversarial):
     Near the end of the path, a predicted sample or noise gives a damped u, and v is damped to match.
     `damp_real=False` leaves v alone, as the paper does for JiT. D can then tell even a perfect G from the data.
 
-    At times below `clip`, a model of pixels is judged as if the image that it predicts were clipped to black and white,
-    as its samples are. It may then overshoot where the data is saturated, which clears the faint noise from flat backgrounds.
+    At times below `clip`, a model of pixels is judged as if its predicted image were clipped to black and white, as
+    its samples are. It may then overshoot where the data is saturated, which clears faint noise from backgrounds.
     """
 
     added: ClassVar = {"damp_real": False}

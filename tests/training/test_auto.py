@@ -1,5 +1,6 @@
 """gin/auto.gin from end to end. Only its sizes and its waiting times are reduced."""
 
+import csv
 import json
 
 import numpy as np
@@ -152,3 +153,18 @@ def test_two_ranks_resume_exactly(settings, tmp_path):
         assert_identical(*map(saved_state, runs))
         assert result(runs[0]) == result(runs[1]) == min(scores(runs[0]).values())
         assert all(torch.isfinite(tensor).all() for tensor in read_weights(runs[1]).tensors.values())
+
+
+def test_the_study_scores_every_run_in_features_that_did_not_stop_it(init, tiny_dinov2, tmp_path):
+    overrides = [f"INIT={init}", "DATA=digits", "REFERENCE=digits-test", "Study.seeds=[1]", "Study.workers=1"]
+    overrides += ["Run.network=@MLP", "Heun.steps=2", "Euler.steps=2", "EQUAL_TIME=3", NO_PICTURES]
+    overrides += [f"fm/DINOv2.weights={tiny_dinov2}", "fm/DINOv2.size=56", "fm/Evaluation.samples=16"]
+    overrides += [f"auto/{setting}" for setting in (*SMALL, *EAGER, "EarlyStopping.gain=0.9")]
+    for _ in range(2):
+        cafm.train("gin/studies/auto.gin", overrides, tmp_path)
+    with (tmp_path / "results.csv").open() as file:
+        rows = {row["run"]: float(row["fd_dinov2"]) for row in csv.DictReader(file)}
+    assert len(set(rows.values())) == len(rows) == 5
+    own = json.loads((tmp_path / "auto-seed=1" / "scores.json").read_text())
+    assert own["reference"]["name"] == "a part of digits" and own["extractor"]["name"] == "RandomFeatures"
+    assert len(list((tmp_path / "auto-seed=1").glob("scores-*.json"))) == 1

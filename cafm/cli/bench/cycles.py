@@ -1,15 +1,12 @@
 """Times the training cycles of two ways to train one model, for the benchmarks that compare them."""
 
 import logging
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from statistics import median
 from typing import Any
 
-import torch
-
-from cafm.cli.bench.measure import in_turns, machine, seconds
+from cafm.cli.bench.measure import in_turns, machine, stopwatch
 from cafm.cli.bench.step import D_STEPS
 from cafm.cli.bench.trainer import BenchTrainer
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
@@ -21,9 +18,7 @@ def compare(model: str, batch: int, trainers: Mapping[str, BenchTrainer], rounds
     """Time two trainers in turns. `speedup` is the second's speed over the first's."""
     first, second = trainers
     device = trainers[first].device
-    # On one thread, CPU time is the wall time of an idle machine.
-    on_one_thread = device.type == "cpu" and torch.get_num_threads() == 1
-    measure = _cpu_seconds if on_one_thread else partial(seconds, device=device)
+    measure = stopwatch(device)
     timers = {
         (name, player): partial(measure, partial(trainer.step, player))
         for player in (DISCRIMINATOR, GENERATOR)
@@ -59,12 +54,6 @@ def compare(model: str, batch: int, trainers: Mapping[str, BenchTrainer], rounds
         "speedup_range": [ratios[0], ratios[-1]],
         "memory_ratio": paths[second]["peak_memory_bytes"] / paths[first]["peak_memory_bytes"],
     }
-
-
-def _cpu_seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
 
 
 def describe(result: dict[str, Any]) -> str:

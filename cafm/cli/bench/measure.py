@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -23,6 +24,18 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     work()
     _wait(device)
     return time.perf_counter() - start
+
+
+def stopwatch(device: torch.device) -> Callable[[Callable[[], object]], float]:
+    """Return a function that times work. On one thread it takes CPU time, the wall time of an idle machine."""
+    on_one_thread = device.type == "cpu" and torch.get_num_threads() == 1
+    return _cpu_seconds if on_one_thread else partial(seconds, device=device)
+
+
+def _cpu_seconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
 
 
 def in_turns(title: str, timers: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, list[float]]:

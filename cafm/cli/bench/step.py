@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from cafm.cli.bench.measure import in_turns, machine, matrix_rate, seconds
-from cafm.cli.bench.trainer import BenchTrainer, Pool, configuration
+from cafm.cli.bench.measure import in_turns, machine, matrix_rate, stopwatch
+from cafm.cli.bench.trainer import BenchTrainer, Pool, configuration, with_recipe
 from cafm.config.config import Config
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.training.experiment import assemble
@@ -44,20 +44,29 @@ def run(
     rounds: int,
     alone: bool = False,
     overrides: Sequence[str] = (),
+    gin: str | None = None,
 ) -> dict[str, Any]:
-    """Time the default path and, unless it runs `alone`, flow matching and the baselines."""
+    """Time the default path, or the recipe in `gin`, and unless it runs `alone`, flow matching and the baselines."""
     ours = [*overrides, f"PRECISION={precision}"] if precision else overrides
     pool: Pool = {}
-    default = BenchTrainer(configuration(model, *ours), batch, pool)
+    if gin:  # its D is another, so it shares no weights
+        default = BenchTrainer(with_recipe(configuration(model, *ours), gin, ours), batch, {})
+    else:
+        default = BenchTrainer(configuration(model, *ours), batch, pool)
     trainers, device = {DEFAULT: default}, default.device
     if not alone:
-        trainers[FM] = BenchTrainer(configuration(model, *ours, objective="fm"), batch, pool)
         for name, settings in _baselines(default).items():
             config = configuration(model, *overrides, *ALGORITHM_1, *settings)
             trainers[name] = BenchTrainer(config, batch, pool, math_attention=True)
+        trainers[FM] = BenchTrainer(configuration(model, *ours, objective="fm"), batch, pool)
+
+    def time_step(name: str, player: str) -> float:
+        # A recipe's steps of D may differ from each other, as under replay, so all of a cycle's are timed.
+        count = D_STEPS if gin and (name, player) == (DEFAULT, DISCRIMINATOR) else 1
+        return fmean(stopwatch(device)(partial(trainers[name].step, player)) for _ in range(count))
 
     timers = {
-        (name, player): partial(seconds, partial(trainer.step, player), device)
+        (name, player): partial(time_step, name, player)
         for name, trainer in trainers.items()
         for player in trainer.turns
     }
@@ -70,9 +79,12 @@ def run(
         paths[name] = _summary(trainer, medians, sum(warm_up[name, player] for player in medians), batch)
 
     speeds = {name: path["images_per_second"] for name, path in paths.items()}
-    work = speeds[DEFAULT] * _operations(configuration(model, *overrides))
     result = {"model": model, "batch": batch, **machine(device), "paths": paths}
-    result["share_of_matrix_rate"] = work / matrix_rate(default.trainer.run.precision, device)
+    if gin:
+        result["recipe"] = gin
+    else:
+        work = speeds[DEFAULT] * _operations(configuration(model, *overrides))
+        result["share_of_matrix_rate"] = work / matrix_rate(default.trainer.run.precision, device)
     if not alone:
         baseline = max(paths.keys() & {EAGER, COMPILED}, key=speeds.__getitem__)
         result["speedup"] = speeds[DEFAULT] / speeds[baseline]
@@ -123,6 +135,8 @@ def _operations(config: Config) -> float:
 def describe(result: dict[str, Any]) -> str:
     """Format the paths as a table, with the ratios below it."""
     lines = [f"{result['model']}, batch {result['batch']}, {result['device']}, torch {result['torch']}"]
+    if "recipe" in result:
+        lines.append(f"The default path is {result['recipe']}, which need not be the baseline's algorithm.")
     lines.append(f"{'':36}{'images/s':>10}{'D step':>10}{'G step':>10}{'peak memory':>14}{'warm-up':>10}")
     for name, path in result["paths"].items():
         steps = "".join(

@@ -1,6 +1,7 @@
 """A trainer for one of the paper's recipes, on a fixed batch of noise."""
 
 import re
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,17 +13,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cafm.checks.flow import perturbed
 from cafm.cli.bench.measure import extra_bytes
 from cafm.config.config import Config
-from cafm.core.contracts.training import Batch
+from cafm.config.syntax import Key, Macro
+from cafm.core.contracts.training import DISCRIMINATOR, Batch
+from cafm.core.registry import make
 from cafm.core.state_dicts import plain_name
 from cafm.models.conditions import blank_examples
 from cafm.parallel.world import World, default_device
+from cafm.studies.plan import is_study
 from cafm.training.experiment import assemble
+from cafm.training.stateful import is_adaptive
 from cafm.training.trainer import Trainer
-from cafm.utils.errors import UsageError
+from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import Precision
 from cafm.utils.randomness import seeded
 
 FILES = {"MLP": "gin/small/cafm.gin", "SiT": "gin/sit_xl2.gin", "JiT": "gin/jit_h16.gin"}
+
+NETWORK, TIMES = Key("", "Run", "network"), Key("", "Run", "times")
+OF_THE_MODEL = ("Run.network", "Run.interpolant", "Run.sampling", "DATA", "BATCH", "STEPS")
 
 Pool = dict[tuple[str, str, str], Tensor]  # by player, kind and name
 
@@ -60,6 +68,24 @@ def configuration(model: str, *overrides: str, objective: str = "cafm") -> Confi
     return Config.load([FILES[family], f"gin/objectives/{objective}.gin"], [*sizes, "WARMUP=0", *overrides])
 
 
+def with_recipe(paper: Config, file: str, overrides: Sequence[str]) -> Config:
+    """Load the recipe in `file`, with the generator, the data and the length that `paper` has."""
+    recipe = Config.load([file], [*overrides, "Run.evaluation=None", "Run.stopping=None"])
+    require(not is_study(recipe), f"{file} is a study. Give the file of one of its runs.")
+    parts = {"Data", "Shards", "Sampling", str(paper.get(NETWORK).name)}
+    for key, binding in list(recipe.bindings.items()):
+        if binding.value == Macro("INIT") or (key.name in parts and key.scope != DISCRIMINATOR):
+            del recipe.bindings[key]
+    recipe.update(
+        binding
+        for key, binding in paper.bindings.items()
+        if (key.name in parts and not key.scope)
+        or str(key) in OF_THE_MODEL
+        or (key == TIMES and key not in recipe.bindings)
+    )
+    return recipe
+
+
 class BenchTrainer:
     """Takes single steps of either player on one fixed batch.
 
@@ -72,6 +98,8 @@ class BenchTrainer:
         self.trainer = trainer = Trainer(experiment, World(default_device()), resuming=not first)
         trainer.accumulation = 1  # the recipe's own batch and length still decide about compiling
         self.device, self.math_attention = trainer.world.device, math_attention
+        if is_adaptive(trainer.run.schedule):  # on noise, it might never give G a turn
+            trainer.run.schedule = make("Alternating", ratio=1)
         self.turns = {player: self._first_turn(player) for player in trainer.players}
         with seeded(self.device, "bench"):
             x, noise = torch.randn(2, batch, *experiment.data.shape, device=self.device).to(trainer.dtype)

@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of cafm's own steps; the baseline stays at TF32",
     )
     step.add_argument("--rounds", type=positive, default=3, help="timed steps of each kind")
+    step.add_argument("--gin", metavar="FILE", help="time this recipe on the model, in place of the paper's")
     step.add_argument("--alone", action="store_true", help="skip the baseline, for batches too large for it")
 
     blocks = add_on_model("blocks", "a cycle with blocks wrapped from outside, against stages", "SiT-B/2")

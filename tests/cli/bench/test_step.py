@@ -59,3 +59,22 @@ def test_too_large_a_batch_gets_a_message(monkeypatch, capsys):
     monkeypatch.setattr(step, "run", Mock(side_effect=torch.OutOfMemoryError))
     assert main(["bench", "step"]) == 2
     assert "smaller --batch, or leave the baseline out with --alone" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("file", ["gin/auto.gin", "gin/small/jit/cafm.gin"])
+def test_another_recipe_is_timed_on_the_named_model(file, monkeypatch, capsys):
+    steps, original = [], BenchTrainer.step
+    monkeypatch.setattr(
+        BenchTrainer, "step", lambda self, player: (steps.append((self, player)), original(self, player))
+    )
+    small = [f"--set={setting}" for setting in SMALL]
+    assert main(["bench", "step", f"--gin={file}", "--model=SiT-S/4", "--rounds=1", "--json", *small]) == 0
+    result, ours = json.loads(capsys.readouterr().out), steps[0][0]
+    networks = [type(player.model.network).__name__ for player in ours.trainer.players.values()]
+    assert networks == ["SiT", "Pyramid" if "auto" in file else "ConvNet"] and ours.batch.x.shape == (
+        2,
+        4,
+        8,
+        8,
+    )
+    assert steps.count((ours, "discriminator")) > 32 and result["recipe"] == file and result["speedup"] > 0
