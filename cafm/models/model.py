@@ -70,8 +70,11 @@ class Model:
     @property
     def sample_shape(self) -> tuple[int, ...]:
         """The shape of one decoded sample, such as (3, 256, 256)."""
+        stride = CodecOptions(self.decoder).stride if len(self.shape) == 3 else None
+        probe = (self.shape[0], 2, 2) if stride else self.shape  # a large image takes minutes on a CPU
         with torch.no_grad():
-            return tuple(self.decoder.decode(torch.zeros(1, *self.shape, device=self.device)).shape[1:])
+            decoded = self.decoder.decode(torch.zeros(1, *probe, device=self.device)).shape[1:]
+        return (decoded[0], *(stride * side for side in self.shape[1:])) if stride else tuple(decoded)
 
     @property
     def arrays(self) -> ArrayInfo | None:

@@ -185,6 +185,7 @@ class CodecOptions(EncoderOptions):
     bounds: the values of black and white, if its space is that of the pixels themselves.
     flip: whether `compress` also stores mirror images.
     with_decoder(name): the same codec, decoding with another autoencoder.
+    stride: the pixels along one side of a latent, if it decodes latents of any height and width.
     digest: identifies its weights in samples and scores.
     arrays: an `ArrayInfo`, if decoded samples are numbers in their own units and no images.
     fit(arrays): called first, with the `ArrayInfo` of the run's data.
@@ -196,6 +197,7 @@ class CodecOptions(EncoderOptions):
     bounds: tuple[float, float] | None = None
     flip: bool = True
     with_decoder: Method = None
+    stride: int | None = None
     arrays: ArrayInfo | None = None
     fit: Method = None
     for_arrays: str | None = None
