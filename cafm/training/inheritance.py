@@ -173,7 +173,7 @@ def check_start(start: StoredModel, run: Run, data: Data) -> None:
     require(
         shape == data.shape or (NetworkOptions(network.cls).any_size and shape[0] == data.shape[0]),
         f"{start.path} is a model of samples shaped {shape}, but DATA and the codec give {data.shape}. "
-        "Set DATA, Shards.size or Data.codec to match, or start from other weights.",
+        "Set DATA, Shards.size, Shards.channels or Data.codec to match, or start from other weights.",
     )
     if start.stated("sampling") and start.noise_scale != run.sampling.noise_scale_for(shape):
         raise UsageError(

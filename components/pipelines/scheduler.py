@@ -55,7 +55,7 @@ class Scheduler:
         self.is_flow = kind == FLOW_EULER or bool(self.config.get("use_flow_sigmas"))
         self._shift_name = "shift" if kind == FLOW_EULER else "flow_shift"
         if shift is not None:
-            require(self.is_flow, f"A {kind} follows a diffusion model's noise levels, and takes no shift.")
+            require(self.is_flow, f"The {kind} follows a diffusion model's noise levels, and takes no shift.")
             require(0 < shift < math.inf, f"Scheduler.shift must be positive, not {shift}.")
             self.config |= {self._shift_name: shift, "use_dynamic_shifting": False}
 
