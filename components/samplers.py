@@ -114,7 +114,7 @@ class EulerMaruyama(_Solver):
 class Stretched:
     """A control: the samples of another sampler, by default Heun, with their contrast raised by `factor`."""
 
-    factor: float = 1.15
+    factor: float = 1.0
     sampler: Sampler | None = None
 
     def __call__(self, field: VelocityField, noise: Tensor, draw: Callable[[], Tensor]) -> Tensor:

@@ -71,7 +71,7 @@ def train_study(config: Config, folder: Path, world: World, accept: Collection[s
     with exclusive(folder, world):
         failures = Scheduler(plan.jobs, task_of, folder, world).train_all(processes)
         others = [
-            job for job in plan.jobs if job.trial != plan.study.scored_like and job.name not in failures
+            job for job in plan.jobs if job.trial != plan.study.scored_like and not failures.get(job.name)
         ]
         rescored = {
             job.name: _score_as(judge, folder / job.name, world) for job in others if plan.study.scored_like
