@@ -81,6 +81,8 @@ def store(request, tmp_path, loopback, monkeypatch):
             root, denied = "gs://data", "gs://denied/a"
         else:
             url = stack.enter_context(file_server(tmp_path, Hub)).url
+            # The client reads its variables on import, and its telemetry asks the default endpoint.
+            monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
             monkeypatch.setenv("HF_ENDPOINT", url)
             fsspec.config.conf["hf"] |= {"endpoint": url, "token": "hf_SECRET"}
             root, denied = "hf://datasets/me/data", "hf://datasets/me/private/a"

@@ -84,7 +84,7 @@ def describe(result: dict[str, Any]) -> str:
         )
         lines.append(f"  from a server: stock WebDataset {rates['stock']:,.0f}; {ways}")
     lines.append(
-        "{samples:,} samples: indexed once in {first_seconds:.1f} s; then the first batch takes "
+        "{samples:,} samples: indexed once in {first_seconds:.1f} s of CPU; then the first batch takes "
         "{start_seconds:.2f} s, or {resume_seconds:.2f} s on resuming".format(**result["index"])
     )
     for found in result["pack"]:
@@ -128,7 +128,7 @@ def _reading(
 
 
 def _starting(folder: Path, count: int) -> dict[str, float]:
-    """The seconds until the first batch: without an index, with one, and on resuming.
+    """The CPU seconds to build the index, and then the seconds until the first batch, also on resuming.
 
     The shards are hard links to one file, which saves disk space but none of the work.
     """
@@ -147,7 +147,9 @@ def _starting(folder: Path, count: int) -> dict[str, float]:
 
         return seconds(work, CPU)
 
-    times = {"first_seconds": first_batch(0), "start_seconds": first_batch(0)}
+    start = time.process_time()
+    first_batch(0)
+    times = {"first_seconds": time.process_time() - start, "start_seconds": first_batch(0)}
     return {"samples": shards * per_shard, **times, "resume_seconds": first_batch(1_234_567)}
 
 
