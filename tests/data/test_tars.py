@@ -46,4 +46,5 @@ def test_members_with_a_longer_extension_never_displace_the_plain_ones(tmp_path)
     names = ["a.depth.png", "a.jpg", "a.mask.png", "a.alt.txt", "a.txt", "b.image.png"]
     tar = write_tar(tmp_path / "a.tar", [(name, name.encode()) for name in names])
     members = [members for _, members in records(tar.read_bytes())]
-    assert members == [{"jpg": b"a.jpg", "txt": b"a.txt"}, {"png": b"b.image.png"}]
+    further = {"depth.png": b"a.depth.png", "mask.png": b"a.mask.png"}
+    assert members == [{"jpg": b"a.jpg", "txt": b"a.txt", **further}, {"png": b"b.image.png"}]
