@@ -14,7 +14,7 @@ from PIL import Image
 PHOTOS = ["astronaut.png", "chelsea.png", "coffee.png", "ihc.png", "motorcycle_left.png", "rocket.jpg"]
 SIZE = 16
 SIDES = (48, 160)  # of a crop, before it is scaled down to SIZE
-COUNTS = {"train": 30_000, "test": 6_000}
+COUNTS = {"train": 30_000, "test": 1_000}
 
 
 def crop(photo: Image.Image, random: np.random.Generator) -> np.ndarray:

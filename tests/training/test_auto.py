@@ -14,7 +14,6 @@ from cafm.models.files import read_weights
 from cafm.training.logs import read_metrics
 from tests.helpers import SHORT, assert_identical, experiment_for, final_state, trainer_for
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
-from tests.pipelines import NAMES
 
 FILE = "gin/auto.gin"
 SMALL = [
@@ -130,9 +129,8 @@ def test_parts_that_do_not_fit_are_refused(settings, override, message):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "lora"), [("ddpm", None), ("flux", 2), ("sdxl", None)])
 def test_pipelines_with_captions_latents_and_aspect_ratios(name, lora, tiny, photos, tmp_path):
-    assert name in NAMES
     packing = ["--size=32"] if name == "ddpm" else ["--size=32", "--buckets"]
-    packing += [f"--init={tiny(name)}"] if name == "flux" else []
+    packing += [f"--pipeline={tiny(name)}", "--encode-captions"] if name == "flux" else []
     assert main(["pack", str(photos), f"{tmp_path}/shards", "--workers=1", *packing]) == 0
     overrides = [f"INIT={tiny(name)}", f"DATA={tmp_path}/shards", *SMALL, *EAGER, f"LORA={lora}", "STEPS=10"]
     overrides += ["BATCH=2", "Evaluation.samples=6", "Scheduler.steps=2", "Execution.previews=1"]
