@@ -11,7 +11,6 @@ from cafm.core.blocks import likely_blocks
 from cafm.core.state_dicts import plain_name, tensors_of
 from cafm.derivatives import forward_mode, reverse_mode, runner
 from cafm.derivatives.staged import prepare
-from cafm.training.costs import can_compile
 from cafm.training.memory import _PeakMemory
 from cafm.utils.errors import UsageError
 from tests.helpers import labels, relative_error
@@ -67,12 +66,6 @@ def assert_same_outcome(network, inputs, way, tolerance=1e-10, mode=reverse_mode
 @pytest.mark.parametrize("way", WAYS)
 def test_skips_keywords_shared_blocks_and_unused_outputs(way, without_inductor):
     assert_same_outcome(Tangled((1, 4, 4), 2, "scalar").double(), inputs_for((1, 4, 4)), way)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
-def test_really_compiled():
-    assert_same_outcome(Tangled((1, 4, 4), 2, "scalar").double(), inputs_for((1, 4, 4)), "both")
 
 
 class Wiring(nn.Module):

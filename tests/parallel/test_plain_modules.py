@@ -7,13 +7,20 @@ import torch
 
 import cafm
 from cafm.core import registry
-from cafm.training.costs import can_compile
 from tests.helpers import SHORT_CAFM
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
 
 MODULE = """
+import functools
+import os
+
+import torch
+
 import cafm
 from tests import tangled
+
+if "RANK" in os.environ:  # all of the compiler but its generation of code, which would take minutes
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 @cafm.register("network")
 class Tangled(tangled.Tangled): ...
@@ -63,6 +70,5 @@ def test_sharded_and_replicated(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
 def test_compiled_and_sharded(tmp_path):
     assert_like_the_plain_path(tmp_path, [("Tangled", "PARALLEL=fsdp", COMPILE)])

@@ -191,6 +191,7 @@ def test_a_discriminator_of_its_own_is_trained_in_full(base):
     assert not base_slots(trainer.players["discriminator"].model)
 
 
+@pytest.mark.slow
 def test_a_study_checks_and_trains_adapters_on_a_run_of_its_own(tmp_path):
     study = tmp_path / "study.gin"
     lines = ["Study.runs = ['a', 'b', 'c', 'd']", f"Trial.file = '{FM}'", "b/LORA = 2", "c/LORA = 2"]
@@ -208,6 +209,7 @@ def test_a_study_checks_and_trains_adapters_on_a_run_of_its_own(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_branch_continues_the_adapters_and_a_teacher_has_them_added(run, base, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_COMPONENTS", registry.components())
     longer = cafm.train(CAFM, settings(base, "STEPS=9"), tmp_path / "longer")

@@ -89,6 +89,7 @@ def test_both_exports_draw_what_cafm_draws(name, folder, photos, tmp_path, monke
     assert (model.sample(prompt) - ours).abs().max() > 0.5 / 127.5  # five times the tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flux"])
 def test_a_pipeline_that_has_moved_and_an_earlier_export(name, folder, photos, tmp_path, capsys):
     first = shutil.copytree(folder, tmp_path / "first")
