@@ -194,9 +194,13 @@ class PretrainedText(_Text):
             "transformers", "text"
         ).logging.disable_progress_bar()  # one on every rank, across the run's
         folder = fetch_part(self.model, subfolder)
+        settings = folder / ("tokenizer_config.json" if dtype is None else "config.json")
+        require(
+            settings.is_file(), f"{settings} is missing. Download the whole model."
+        )  # or defaults would act
         try:
             if dtype is None:
-                return cls.from_pretrained(folder, trust_remote_code=False)
+                return _with_vocabulary(cls.from_pretrained(folder, trust_remote_code=False), folder)
             options = {"dtype": dtype, "use_safetensors": True, "variant": variant_in(folder)}
             network, report = cls.from_pretrained(
                 folder, trust_remote_code=False, output_loading_info=True, **options
@@ -205,6 +209,14 @@ class PretrainedText(_Text):
             raise UsageError(f"{folder} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
         require(not report["missing_keys"], f"The text encoder in {self.model} lacks some of its weights.")
         return network
+
+
+def _with_vocabulary(loaded: Any, folder: Path) -> Any:
+    """Refuse the tokenizer that transformers makes up if a vocabulary is missing, to which all words are alike."""
+    tokenizer = getattr(loaded, "tokenizer", loaded)  # a processor holds one
+    words = tokenizer.get_vocab().keys() - {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
+    require(len(words) > 1, f"The vocabulary in {folder} is missing. Download the whole model.")
+    return loaded
 
 
 @cafm.register("conditioner")

@@ -58,7 +58,9 @@ def assert_export_draws_alike(run, out, monkeypatch, capsys, levels=0.1):
     capsys.readouterr()
     assert main(["export", str(run), "--format=diffusers", f"--out={out}"]) == 0
     call = ast.parse(re.search("Use (.*)", capsys.readouterr().out)[1]).body[0].value
-    options, loading = ({k.arg: k.value.value for k in part.keywords} for part in (call, call.func))
+    options, loading = (
+        {k.arg: eval(ast.unparse(k.value)) for k in part.keywords} for part in (call, call.func)
+    )
     model, pipeline = cafm.load(run), stock(out, **loading)
     assert type(pipeline).__name__ == call.func.func.value.id
     ours = model.sample(PROMPTS[0] if "prompt" in options else None)

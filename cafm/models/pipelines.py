@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -23,6 +23,10 @@ SAFE = (".json", ".safetensors", ".jinja", ".txt", ".model")  # of a part: never
 # The names of weights, whole or in shards. Beside them a folder may hold variants, such as model.fp16.safetensors.
 PLAIN = ("model.safetensors", WEIGHTS, "*model-?????-of-?????.safetensors")
 VARIANT = re.compile(r".*?\.(\w+)(-\d+-of-\d+)?\.safetensors")
+NO_PICKLES = (
+    "Download the model again, with its safetensors files. cafm reads no pickled .bin files of a pipeline: "
+    "if you trust those, convert them with diffusers' `save_pretrained`."
+)
 
 
 def is_pipeline(location: str | Path) -> bool:
@@ -65,6 +69,7 @@ def fetch_part(location: str, subfolder: str) -> Path:
     require(folder.is_dir(), f"{location} has no folder {subfolder}. Download the whole pipeline.")
     if (folder / "config.json").is_file() and not any(folder.glob("*.safetensors")):
         fetch(location, [Path(subfolder, "*.safetensors").as_posix()])
+        require(any(folder.glob("*.safetensors")), f"The weights in {folder} are missing. {NO_PICKLES}")
     return folder
 
 
@@ -74,6 +79,15 @@ def variant_in(folder: Path) -> str | None:
         return None
     found = (VARIANT.fullmatch(path.name) for path in folder.glob("[!.]*.safetensors"))
     return min((match[1] for match in found if match), default=None)
+
+
+def loading_call(pipeline: str, folder: Path, parts: Collection[Path]) -> str:
+    """Write the call that loads an export, which has copies of the folders `parts`."""
+    variant = min(filter(None, map(variant_in, parts)), default=None)
+    options = f", variant={variant!r}" if variant else ""
+    if parts:  # or text encoders would keep the 16 bits of their files, which the network in float32 refuses
+        options += ", torch_dtype=torch.float32"
+    return f"{pipeline}.from_pretrained({str(folder)!r}{options})"
 
 
 def describe(location: str | Path) -> tuple[Any, Card]:
@@ -106,11 +120,7 @@ def weight_files(location: str | Path, subfolder: str) -> list[Path]:
     names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {whole}
     files = [folder / Path(name).name for name in sorted(names)]
     for file in files:
-        require(
-            file.is_file(),
-            f"{file} is missing. Download the model again, with its safetensors files. cafm reads no pickled "
-            ".bin files of a pipeline: if you trust those, convert them with diffusers' `save_pretrained`.",
-        )
+        require(file.is_file(), f"{file} is missing. {NO_PICKLES}")
     return files
 
 

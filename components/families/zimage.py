@@ -13,7 +13,7 @@ from cafm.core.contracts.family import Pipeline, PipelineExport
 from cafm.core.contracts.options import SamplerOptions
 from cafm.core.registry import spec_for
 from cafm.core.stored import Card, StoredModel, make_card
-from cafm.models.pipelines import INDEX, fetch_part, read_json
+from cafm.models.pipelines import INDEX, fetch_part, loading_call, read_json
 from cafm.utils.errors import import_extra, require
 
 LATENT_SIDE = 64  # of samples by default: the paper's 512 pixels
@@ -83,7 +83,7 @@ class ZImageFamily:
             options += f", max_sequence_length={prompts.length}"
         advice = f"(PROMPT, {options}).\nIts guidance_scale is cafm's --guidance less 1."
         return PipelineExport(
-            copies, configs, lambda out: f"Use ZImagePipeline.from_pretrained({str(out)!r}){advice}"
+            copies, configs, lambda out: f"Use {loading_call(self.pipeline, out, copies.values())}{advice}"
         )
 
 

@@ -14,7 +14,7 @@ from cafm.core.contracts.family import Pipeline, PipelineExport
 from cafm.core.contracts.options import SamplerOptions
 from cafm.core.registry import find, spec_for
 from cafm.core.stored import Card, StoredModel, make_card
-from cafm.models.pipelines import INDEX, variant_in
+from cafm.models.pipelines import INDEX, loading_call
 from cafm.utils.errors import import_extra, require
 
 SCHEDULER = "scheduler/scheduler_config.json"
@@ -111,14 +111,10 @@ class DiffusersFamily:
         }
         call = {"num_inference_steps": sampler.steps, **self.call_options(model, network)}
         written = ", ".join(f"{name}={value!r}" for name, value in call.items())
-        variants = sorted({variant for folder in copies.values() if (variant := variant_in(folder))})
-        loading = f", variant={variants[0]!r}" if variants else ""
         return PipelineExport(
             copies,
             configs,
-            lambda out: (
-                f"Use {index['_class_name']}.from_pretrained({str(out)!r}{loading})({written}){remark}"
-            ),
+            lambda out: f"Use {loading_call(index['_class_name'], out, copies.values())}({written}){remark}",
             {name.removeprefix(PREFIX): tensor for name, tensor in model.tensors.items()},
         )
 

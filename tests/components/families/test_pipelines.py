@@ -136,9 +136,10 @@ def test_the_flat_layout_of_2022_loads(tiny, edited):
 def test_a_folder_with_only_fp16_variants_loads_and_exports(tiny, tmp_path, monkeypatch, capsys):
     import diffusers
 
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(tiny("sdxl"))
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tiny("sdxl")).to(torch.float16)
     pipeline.save_pretrained(tmp_path / "half", variant="fp16", max_shard_size="20KB")
-    assert ours(tmp_path / "half").sample(PROMPTS).equal(ours(tiny("sdxl")).sample(PROMPTS))
+    pipeline.to(torch.float32).save_pretrained(tmp_path / "rounded")
+    assert ours(tmp_path / "half").sample(PROMPTS).equal(ours(tmp_path / "rounded").sample(PROMPTS))
     monkeypatch.setattr(find("SDXLFamily").cls, "steps", 2)
     assert_export_draws_alike(tmp_path / "half", tmp_path / "out", monkeypatch, capsys)
 
@@ -253,12 +254,23 @@ def test_what_would_be_computed_wrongly_is_refused(name, file, entries, message,
 
 
 @pytest.mark.parametrize("part", ["unet", "vae", "text_encoder"])
-def test_pickled_weights_are_never_read(part, edited):
+def test_pickled_weights_are_never_read(part, edited, tmp_path):
     folder = edited("sdxl")
     (file,) = (folder / part).glob("*.safetensors")
     torch.save(load_file(file), file.with_name("pytorch_model.bin" if "text" in part else f"{file.stem}.bin"))
     file.unlink()
     with pytest.raises(UsageError, match="safetensors"):
+        ours(folder).sample("a cat")
+    assert main(["export", str(folder), "--format=diffusers", f"--out={tmp_path / 'out'}"]) == 2
+
+
+@pytest.mark.parametrize(
+    "file", ["text_encoder/config.json", "tokenizer/tokenizer_config.json", "tokenizer/tokenizer.json"]
+)
+def test_a_missing_file_is_not_replaced_by_defaults(file, edited):
+    folder = edited("sdxl", {"model_index.json": {"tokenizer": ["transformers", "CLIPTokenizer"]}})
+    (folder / file).unlink()
+    with pytest.raises(UsageError, match="is missing"):
         ours(folder).sample("a cat")
 
 
