@@ -4,8 +4,9 @@ from typing import Any
 
 from cafm.core.contracts.data import Codec, Conditioner, DataInfo
 from cafm.core.contracts.options import EncoderOptions
-from cafm.core.registry import spec_of
+from cafm.core.registry import options_of, spec_of
 from cafm.utils.errors import require
+from cafm.utils.files import is_gone
 
 
 def signature_of(component: Codec | Conditioner) -> dict[str, Any]:
@@ -20,6 +21,8 @@ def check_codec(info: DataInfo, codec: Codec) -> None:
     """Refuse stored latents that another codec made."""
     if info.codec:
         ours = signature_of(codec)
+        if ours != info.codec:
+            _require_present(codec)
         require(
             ours == info.codec,
             f"The shards in DATA were packed with {describe(info.codec)}, but the run uses {describe(ours)}. "
@@ -31,6 +34,8 @@ def check_conditioner(info: DataInfo, conditioner: Conditioner) -> None:
     """Refuse stored features that another conditioner made. One without a signature ignores them."""
     if info.conditioner and EncoderOptions(conditioner).signature:
         ours = signature_of(conditioner)
+        if ours != info.conditioner:
+            _require_present(conditioner)
         require(
             ours == info.conditioner,
             f"The captions in DATA were encoded by {describe(info.conditioner)}, but the run uses "
@@ -42,3 +47,11 @@ def describe(signature: dict[str, Any]) -> str:
     """Write a signature as a call, for messages."""
     arguments = ", ".join(f"{name}={value!r}" for name, value in signature["arguments"].items())
     return f"{signature['component']}({arguments})"
+
+
+def _require_present(component: Codec | Conditioner) -> None:
+    """Refuse a component whose folder is gone, since that alone changes its signature."""
+    spec = spec_of(component)
+    for name in options_of(spec.name).locations:
+        place = spec.arguments[name]
+        require(not is_gone(place), f"{place} is gone. Give its new place as --set {spec.name}.{name}=PATH.")

@@ -49,6 +49,7 @@ def _write_file(model: StoredModel, result: FileExport, out: Path | None, overwr
     require(out.suffix != ".safetensors", f"{model.network} loads PyTorch files. Name it like {result.name}.")
     if out.exists():
         require(not out.samefile(model.path), f"{out} is the model itself. Give another --out.")
+        require(not any(map(out.samefile, model.files)), f"{out} is the model's base. Give another --out.")
         require(
             is_export(out, in_default_place=out.resolve() == default.resolve()),
             f"{out} exists, and is no export of cafm's. Move it away, or give another --out.",
@@ -74,8 +75,9 @@ def _write_pipeline(
     default = (model.path.parent / "export" / "diffusers").resolve()
     out = out.resolve() if out else default
     require(not out.is_file(), f"{out} is a file, but a pipeline is a folder. Give another --out.")
+    parts = (model.path, *model.files, *result.copies.values())  # the files include a LoRA model's base
     require(
-        not any(path.resolve().is_relative_to(out) for path in (model.path, *result.copies.values())),
+        not any(path.resolve().is_relative_to(out) for path in parts),
         f"{out} holds parts of the model itself. Give another --out.",
     )
     copies = {

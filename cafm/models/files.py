@@ -124,8 +124,10 @@ def relocated(stored: StoredModel, pipeline: str | Path | None) -> StoredModel:
     if pipeline is None:
         return stored
     card, (_, theirs) = dict(stored.card or {}), pipelines.describe(pipeline)
-    if stored.lora and stored.lora["base"] in card["codec"]["arguments"].values():  # the base moved with them
-        card["lora"] = stored.lora | {"base": str(pipeline)}
+    if stored.lora:  # its base has moved too if it lay with the VAE, or if there is no VAE to move
+        base, home = stored.lora["base"], card["codec"]["arguments"].get("model")
+        if home in (None, base, str(Path(base).resolve())):
+            card["lora"] = stored.lora | {"base": str(pipeline)}
     for part in ("codec", "conditioner"):
         require(
             stored.stated(part) and card[part]["component"] == theirs[part]["component"],

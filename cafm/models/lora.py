@@ -73,7 +73,8 @@ def merged(stored: StoredModel, remedy: str = MOVED) -> StoredModel:
         tensors[f"{layer}.weight"] = weight
     del tensors[BASE_MARK]
     card = {key: value for key, value in stored.card.items() if key != "lora"} | {"format": FORMAT}
-    return replace(stored, tensors=tensors, card=card, extras=base.extras, base=None)
+    files = (*stored.files, *base.files)
+    return replace(stored, tensors=tensors, card=card, files=files, extras=base.extras, base=None)
 
 
 def unmerged_tensors(stored: StoredModel, base: StoredModel) -> dict[str, Tensor]:

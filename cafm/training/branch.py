@@ -29,7 +29,14 @@ from cafm.utils.errors import UsageError, require
 BRANCH = "BRANCH"
 SETTING = Key("", "Run", "branch")
 # These give the weights their meaning, as do the parameters of the players' networks and of the interpolant.
-FIXED = ("Run.network", "Run.interpolant", "Data.codec", "Data.conditioner", "Sampling.noise_scale")
+FIXED = (
+    "Run.network",
+    "Run.lora",
+    "Run.interpolant",
+    "Data.codec",
+    "Data.conditioner",
+    "Sampling.noise_scale",
+)
 logger = logging.getLogger(__name__)
 
 

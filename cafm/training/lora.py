@@ -94,9 +94,9 @@ class Lora:
         )
 
 
-def whole_start(start: StoredModel | None, run: Run) -> StoredModel | None:
+def whole_start(start: StoredModel, run: Run) -> StoredModel:
     """Return INIT with all of its weights, for a run without adapters or for a frozen model."""
-    return merged(with_base_at(start, run.lora_base), MOVED) if start and start.lora else start
+    return merged(with_base_at(start, run.lora_base), MOVED) if start.lora else start
 
 
 def starting_extras(start: StoredModel | None, run: Run) -> dict[str, Tensor]:

@@ -28,7 +28,7 @@ from cafm.training.inputs import INIT, Inputs
 from cafm.training.meter import LogRow
 from cafm.training.previews import Previews, load_decoder
 from cafm.training.score_report import report_scores, write_comparison
-from cafm.training.start import generator_values
+from cafm.training.start import completed, generator_values
 from cafm.training.trainer import Trainer
 from cafm.utils.errors import UsageError
 from cafm.utils.files import replacing
@@ -177,7 +177,8 @@ class Outputs:
                 )
                 was_replaced = any(entry["input"] == INIT for entry in inputs.accepted)
                 if inputs.digests.get(INIT) == digest_of(init) and not was_replaced:
-                    return generator_values(init, self.model.generator.network, self.experiment)
+                    whole = completed(init, self.experiment)
+                    return generator_values(whole, self.model.generator.network, self.experiment)
         return {}
 
     def _show_best(self, step: int) -> None:

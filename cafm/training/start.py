@@ -74,7 +74,8 @@ def frozen_values(name: str, experiment: Experiment) -> dict[str, Tensor]:
     frozen = experiment.frozen[name]
     if frozen.weights is None:
         return {}
-    values = _with_classes_adapted(merged(frozen.weights), frozen.network, experiment)
+    whole = merged(frozen.weights) if frozen.location else whole_start(frozen.weights, experiment.run)
+    values = _with_classes_adapted(whole, frozen.network, experiment)
     require_match(frozen.weights.path, values, tensors_of(frozen.network), f"the {name}")
     return values
 
@@ -89,8 +90,8 @@ def _fill(network: nn.Module, values: dict[str, Tensor], *position: int | str) -
 
 def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, Tensor]]]:
     """Return each network with the tensors that it takes from files. Check them, and log where they are from."""
-    run, start, lora = experiment.run, experiment.start, experiment.lora
-    start = lora.starting_point(start, run.seed) if lora and start else whole_start(start, run)
+    run, lora = experiment.run, experiment.lora
+    start = completed(experiment.start, experiment) if experiment.start else None
     given: dict[str, Tensor] = {}
     found = []
     for player, network in experiment.networks:
@@ -128,6 +129,12 @@ def starting_values(experiment: Experiment) -> list[tuple[nn.Module, dict[str, T
     for name in experiment.frozen:
         frozen_values(name, experiment)
     return found
+
+
+def completed(init: StoredModel, experiment: Experiment) -> StoredModel:
+    """Return INIT with all of G's tensors, whether it or this run has adapters."""
+    run, lora = experiment.run, experiment.lora
+    return lora.starting_point(init, run.seed) if lora else whole_start(init, run)
 
 
 def discriminator_digest(location: str) -> str:

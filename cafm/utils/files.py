@@ -245,3 +245,8 @@ def crc32(path: Path) -> int:
         while chunk := file.read(1 << 24):
             checksum = zlib.crc32(chunk, checksum)
     return checksum
+
+
+def is_gone(place: object) -> bool:
+    """Whether `place` is an absolute path with nothing there. A relative one may be a name on the Hub."""
+    return isinstance(place, str) and Path(place).is_absolute() and not Path(place).exists()

@@ -1,0 +1,80 @@
+"""LoRA runs that are branched, scored anew or exported, and whose base must outlast that."""
+
+import shutil
+
+import pytest
+
+import cafm
+from cafm.cli import main
+from cafm.core import registry
+from cafm.evaluation import Scores
+from cafm.training import folder as files
+from cafm.utils.errors import UsageError
+from tests.helpers import ON_DIGITS, SHORT, trainer_for
+from tests.training.test_lora import CAFM, FM, settings, write_base
+
+SCORED = ["REFERENCE='digits'", "Evaluation.extractor=@RandomFeatures()", "Evaluation.samples=16"]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return write_base(tmp_path_factory.mktemp("base") / "base.safetensors")
+
+
+@pytest.fixture(scope="module")
+def run(base):
+    return cafm.train(CAFM, settings(base), base.with_name("run"))
+
+
+@pytest.mark.parametrize(("init", "rank"), [("base", 2), ("run", 2), ("run", None)])
+def test_a_run_that_is_scored_later_still_scores_its_start(init, rank, request, tmp_path):
+    given = settings(request.getfixturevalue(init), f"LORA={rank}", "Execution.preview_every=None")
+    early = cafm.train(CAFM, [*given, *SCORED], tmp_path / "early")
+    late = cafm.train(CAFM, [*given, *SCORED], cafm.train(CAFM, given, tmp_path / "late"))
+    first, second = (Scores.load(folder / files.START_SCORES_FILE).values for folder in (early, late))
+    assert first == second
+
+
+@pytest.mark.parametrize("rank", [None, 4])
+def test_a_branch_keeps_its_adapters(rank, run, base, tmp_path):
+    with pytest.raises(UsageError, match="lora was 2"):
+        cafm.train(CAFM, settings(base, "STEPS=9", f"BRANCH={run}", f"LORA={rank}"), tmp_path / "branch")
+
+
+def test_a_teacher_finds_a_base_that_has_moved(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_COMPONENTS", registry.components())
+
+    @cafm.register("objective")
+    class Taught(registry.find("FM").cls):
+        def models(self, build):
+            return super().models(build) | {"teacher": build.teacher()}
+
+    first = shutil.copy(base, tmp_path / "first.safetensors")
+    run = cafm.train(CAFM, settings(first), tmp_path / "run")
+    first.unlink()
+    given = [f"INIT={run}", f"Run.lora_base={base}", "Run.objective=@Taught()"]
+    assert "teacher" in trainer_for(FM, *SHORT, *ON_DIGITS["SiT"], *given).frozen
+
+
+def on_pipeline(pipeline, photos, tmp_path, *packing):
+    assert main(["pack", str(photos), f"{tmp_path}/shards", "--size=32", "--workers=1", *packing]) == 0
+    short = ["BATCH=1", "Shards.workers=0", "Execution.preview_every=None", "PRECISION=float32"]
+    return [f"INIT={pipeline}", f"DATA={tmp_path}/shards", "LORA=2", "Run.steps=1", "WARMUP=1", *short]
+
+
+def test_an_export_never_replaces_the_base(tiny, photos, tmp_path):
+    base = tmp_path / "base"
+    export = ["export", "--format=diffusers", f"--out={base}", "--overwrite"]
+    assert main([*export, str(tiny("ddpm"))]) == 0
+    run = cafm.train("gin/diffusers.gin", on_pipeline(base, photos, tmp_path), tmp_path / "run")
+    assert main([*export, str(run)]) == 2
+    cafm.load(run, pipeline=base.rename(tmp_path / "moved"))
+
+
+def test_a_run_goes_on_after_its_pipeline_has_moved(tiny, photos, tmp_path):
+    first = shutil.copytree(tiny("sd3"), tmp_path / "first")
+    given = on_pipeline(first, photos, tmp_path, f"--pipeline={first}")
+    run = cafm.train("gin/diffusers.gin", given, tmp_path / "run")
+    first.rename(tmp_path / "moved")
+    with pytest.raises(UsageError, match="first is gone"):
+        cafm.train("gin/diffusers.gin", given, run)
