@@ -14,7 +14,6 @@ from cafm.core.contracts.data import AnyCondition, Condition, Field
 from cafm.core.contracts.options import ConditionerOptions
 from cafm.data.fields import decode_value, numbers
 from cafm.data.images import EXTENSIONS
-from cafm.data.packing.arrays import is_array_file
 from cafm.evaluation.cache import digest
 from cafm.evaluation.items import ItemSamples, reading_options
 from cafm.models.conditions import accept
@@ -59,7 +58,7 @@ class DataConditions(LazyConditions):
             reading_options(source, model.arrays),
             fields=[f"{name}:{field['kind']}" for name, field in fields.items()],
         )
-        if model.draws_images and shape[1] == shape[2] and not is_array_file(Path(source)):
+        if model.draws_images and shape[1] == shape[2]:
             options = replace(options, size=shape[1])
         self.samples = samples = ItemSamples(source, options)
         self.specs = {request.name: field for request, field in samples.converter.fields}

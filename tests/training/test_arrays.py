@@ -120,6 +120,36 @@ def test_post_training_keeps_the_statistics_of_its_start_and_resumes_exactly(tab
     assert "The model has the columns" in capsys.readouterr().err
 
 
+DOSED = """
+import cafm
+from cafm.components.conditioners import Labels
+
+@cafm.register("conditioner")
+class Dosed(Labels):
+    def __init__(self, fields, classes=0, class_names=()):
+        super().__init__(classes, class_names)
+        self.fields = fields
+"""
+
+
+def test_a_column_can_be_a_field_that_samples_are_drawn_for(table, capsys):
+    Path("dosed.py").write_text(DOSED)
+    Path("dosed.gin").write_text("import dosed\ninclude 'gin/small/table/fm.gin'\nData.conditioner = @Dosed")
+    assert pack(table / "table.csv", "shards", "--label-column=kind", "--fields=count") == 0
+    settings = [
+        "DATA=shards",
+        "Shards.fields=['count']",
+        f"REFERENCE={table}/table.csv",
+        "Evaluation.samples=9",
+    ]
+    assert train("dosed.gin", "run", "STEPS=2", "MLP.width=8", "Execution.previews=9", *settings) == 0
+    assert run("sample", "run", "--out=drawn", "--field", "count=[5, 7.5]") == 2
+    assert "Give --class" in capsys.readouterr().err
+    assert run("sample", "run", "--out=drawn", "--field", "count=[5, 7.5]", "--class", "white") == 0
+    rows = list(csv.DictReader(Path("drawn/samples.csv").read_text(encoding="utf-8-sig").splitlines()))
+    assert [(row["kind"], row["count"]) for row in rows] == [("white", "5.0"), ("white", "7.5")]
+
+
 def vector_shards(path, x):
     """Vectors without statistics, as cafm 0.1.0 and other programs store them."""
     return write_tar(
