@@ -8,30 +8,24 @@ from itertools import chain, groupby, islice
 from typing import Literal
 
 import numpy as np
-from PIL import Image
 from tensordict import TensorDict
 
 import cafm
-from cafm.core.contracts.data import Batches, Cursor, DataInfo, Field, LatentForm, Latents
-from cafm.data import images
+from cafm.core.contracts.data import Batches, Cursor, DataInfo, LatentForm, Latents
 from cafm.data.access import use_index
 from cafm.data.batches import CorruptionCounter, Feed, collate
 from cafm.data.buckets import Size, bucket_sizes, nearest
 from cafm.data.digest import content_digest, stream_identities
-from cafm.data.fields import Request, for_bucket, packed_field, parse_requests
+from cafm.data.fields import for_bucket, parse_requests
 from cafm.data.index import Index, local_index
 from cafm.data.indexed import IndexedBatches
 from cafm.data.locate import BUILT_IN, Location, locate
+from cafm.data.probe import Probe, Wishes
 from cafm.data.records import Record
 from cafm.data.remote_index import RemoteIndex
 from cafm.data.samples import (
     Decoder,
     Sample,
-    describe_field,
-    has_caption,
-    payload_of,
-    raw_label,
-    unless_corrupt,
 )
 from cafm.data.storage.cache import ShardCache
 from cafm.data.streams import StreamFeed, stream_records
@@ -232,110 +226,6 @@ class Shards:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        manifest = self._location.manifest
+        wishes = Wishes(self.size, self.channels, self.classes, self.captions, self.latents, self.requests)
         records = list(islice(self._records(), PROBED))
-        classes = self._count_classes(records)
-        captioned = self._has_captions(records)
-        require(captioned or not self.captions, f"{self.name} has no captions. Add them with `cafm pack`.")
-        captions = captioned and not classes if self.captions is None else self.captions
-        shape, dtype = self._stored_form(records)
-        raw = bool(self.latents or (manifest and manifest.arrays))
-        if raw:
-            require(
-                self.latents or not (self.size or self.channels),
-                f"{self.name} holds arrays, not images, so Shards.size and Shards.channels must be None. "
-                "If they are a VAE's latents, give their form as Shards.latents.",
-            )
-        elif manifest and self.size:
-            require(
-                len(set(manifest.shape[1:])) < 2,
-                f"{self.name} holds oblong images, but the run's size is {self.size}. "
-                f"Pack them again with --size {self.size}, or set Shards.size=None.",
-            )
-            require(
-                manifest.shape[1:] == (self.size, self.size),
-                f"{self.name} was packed at size {manifest.shape[-1]}, but the run's size is {self.size}. "
-                f"Pack the images again with --size {self.size}, or set Shards.size={manifest.shape[-1]}.",
-            )
-        if dtype == "uint8" and len(shape) == 3:
-            shape = (self.channels or shape[0], self.size or shape[1], self.size or shape[2])
-        require(
-            len(shape) in (1, 3) or raw or (manifest and manifest.codec),
-            f"{self.name} holds arrays of shape {shape}. Latents need their manifest.json, or Shards.latents "
-            "if another program computed them. Read other arrays with `cafm pack --raw`.",
-        )
-        features = bool(captions and manifest and manifest.conditioner)
-        presumed = not (manifest or self._indexed or classes)
-        return Decoder(
-            shape,
-            dtype,
-            classes,
-            captions,
-            crop=bool(self.size),
-            to_grey=self.channels == 1,
-            features=features,
-            presumed_unlabelled=presumed and self.classes is None and self._location.remote,
-            presumed_uncaptioned=presumed and self.captions is None and not captioned,
-            raw=raw,
-            fields=[(request, self._field(request, records, shape, dtype)) for request in self.requests],
-        )
-
-    def _field(
-        self, request: Request, records: Sequence[Record], shape: tuple[int, ...], dtype: str
-    ) -> Field:
-        """Take a field's kind, shape and type from the manifest, or else from the first samples."""
-        if manifest := self._location.manifest:
-            return packed_field(request, manifest.fields, self.name)
-        target = (shape[1], shape[2]) if dtype == "uint8" and len(shape) == 3 else None
-        return describe_field(request, records, target, self.name)
-
-    def _has_captions(self, records: Sequence[Record]) -> bool:
-        if manifest := self._location.manifest:
-            return manifest.captions
-        return self._index.captioned if self._indexed else any(map(has_caption, records))
-
-    def _count_classes(self, records: Sequence[Record]) -> int:
-        if self._location.manifest and self.classes != 0:
-            return len(self._location.manifest.class_names)
-        if self.classes is not None:
-            return self.classes
-        labelled = any(unless_corrupt(raw_label, record) is not None for record in records)
-        if self._location.remote and not self._indexed:
-            require(
-                not labelled,
-                f"{self.name} has labels, but no manifest says how many classes there are. "
-                "Set Shards.classes to their number, or to 0 to ignore them.",
-            )
-            return 0
-        require(
-            self._index.labels or not labelled,
-            f"The labels in {self.name} are not class numbers. Have `cafm pack` number them, "
-            "or set Shards.classes=0 to ignore them.",
-        )
-        return max(self._index.labels, default=-1) + 1
-
-    def _stored_form(self, records: Sequence[Record]) -> tuple[tuple[int, ...], str]:
-        """Find the shape and type of the first readable sample, in colour if any of the others is."""
-        manifest = self._location.manifest
-        if manifest and manifest.arrays:
-            return manifest.shape, manifest.arrays.dtype
-        forms, reason = [], ""
-        for record in records:
-            try:
-                x = payload_of(record)
-            except Unreadable as error:
-                reason = f"{record.name}: {error}"
-                continue
-            if self.latents:
-                require(
-                    isinstance(x, np.ndarray) and x.dtype.kind == "f" and not (manifest and manifest.codec),
-                    f"Shards.latents is for arrays of floats from another program, unlike {self.name}.",
-                )
-                return np.asarray(x).shape, "float32"
-            x = images.from_array(x) if isinstance(x, np.ndarray) and images.is_picture(x) else x
-            x = images.to_array(x, len(x.getbands())) if isinstance(x, Image.Image) else x
-            forms.append((x.shape, x.dtype.name))
-            if manifest or x.shape[:1] != (1,):
-                return forms[-1]
-        require(forms, f"None of the first samples in {self.name} can be read. {reason}.")
-        return forms[0]
+        return Probe(self.name, self._location, records, wishes, self._indexed, lambda: self._index).decoder()
