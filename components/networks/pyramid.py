@@ -102,13 +102,13 @@ class Pyramid(nn.Module):
         return total + self.verdict(whole + functional.silu(self.mix(whole)))[:, 0]
 
     def _embed(self, t: Tensor, condition: TensorDict) -> Tensor:
-        c = self.time(fourier_features(t))
+        c, has_text = self.time(fourier_features(t)), "text" in condition.keys()  # noqa: SIM118
         for name, value in sorted(condition.items(), key=lambda item: item[0]):
             if name == "label":
                 c = c + self.label(value)
             elif name == "text":
                 c = c + self.summary(_folded((value * condition["mask"][..., None]).to(t.dtype).sum(1)))
-            elif name != "mask" and isinstance(value, Tensor):
+            elif isinstance(value, Tensor) and not (name == "mask" and has_text):
                 c = c + self.summary(_folded(value.to(t.dtype).reshape(len(t), -1)))
         return functional.silu(c)
 

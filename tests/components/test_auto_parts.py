@@ -58,6 +58,13 @@ def test_the_pyramid_takes_other_aspect_ratios_and_reads_captions_but_not_their_
     assert judge(text, 3) == pytest.approx(judge(text[:, :3], 3)) != judge(text, 4)
 
 
+def test_the_pyramid_sees_a_field_that_is_called_mask():
+    network = randomized(cafm.make("Pyramid", shape=(1, 8, 8), width=4, hidden=8))
+    x, t = torch.randn(1, 1, 8, 8), torch.rand(1)
+    empty, full = (network(x, t, TensorDict(mask=mask, batch_size=[1])) for mask in (x * 0, x * 0 + 1))
+    assert empty != full
+
+
 def objective(**options):
     return cafm.make(
         "CAFM", formulation=registry.find("JVP").cls, contrastive=cafm.make("LeastSquares"), **options
