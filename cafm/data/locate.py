@@ -69,9 +69,11 @@ def locate(data: str | Sequence[str]) -> Location:
     for other, its in others:
         require(
             (manifest and manifest.sample_format) == (its and its.sample_format),
-            f"{shown(first)} and {shown(other)} differ in size, classes or codec, "
+            f"{shown(first)} and {shown(other)} differ in size, columns, channels, classes or codec, "
             "or only one has a manifest. Pack them together.",
         )
+    if manifest and others:
+        manifest = manifest.joined([its for _, its in others if its])
     return Location(list(dict.fromkeys(shards)), manifest)
 
 
@@ -175,7 +177,9 @@ def _matches(pattern: str, wanted: Callable[[str], bool], kind: str) -> list[str
 
 def _split(name: str) -> tuple[str, str]:
     """Return the folder and the shard's file name, which is "" if the whole folder is meant."""
-    no_shard = f"{name} is no shard ({', '.join(SUFFIXES)}). Make shards with: cafm pack {name} OUT --size N"
+    plain = shown(name)
+    size = "" if plain.lower().endswith((".csv", ".tsv", ".npy", ".npz")) else " --size N"
+    no_shard = f"{plain} is no shard ({', '.join(SUFFIXES)}). Make shards with: cafm pack {plain} OUT{size}"
     if is_remote(name):
         address, _ = split_query(name)
         folder, _, file = address.rpartition("/")

@@ -3,11 +3,13 @@
 import json
 import math
 import re
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from cafm.core.contracts.data import ArrayInfo, Field, FieldKind
+from cafm.data.statistics import pooled
 from cafm.utils.errors import UsageError, require
 from cafm.utils.files import write_text
 from cafm.utils.urls import shown
@@ -69,7 +71,7 @@ class Manifest:
     @property
     def sample_format(self) -> tuple[object, ...]:
         """All that must agree for two folders' samples to be used together."""
-        columns = self.arrays.columns if self.arrays else ()
+        columns, axis = (self.arrays.columns, self.arrays.axis) if self.arrays else ((), 0)
         raw = bool(self.arrays) and len(self.shape) > 1
         return (
             self.shape,
@@ -79,8 +81,18 @@ class Manifest:
             self.conditioner,
             self.fields,
             columns,
+            axis,
             raw,
         )
+
+    def joined(self, others: Sequence["Manifest"]) -> "Manifest":
+        """Count in the classes and the statistics of further packs of the same `sample_format`."""
+        parts = [self, *others]
+        counts = list(map(sum, zip(*(part.class_counts for part in parts), strict=False)))
+        arrays = [part.arrays for part in parts if part.arrays]
+        if len(arrays) < len(parts):  # vectors that were packed without statistics, which a run measures
+            return replace(self, class_counts=counts, arrays=None)
+        return replace(self, class_counts=counts, arrays=pooled(arrays, [part.count for part in parts]))
 
     def write(self, path: Path) -> None:
         """Write the manifest, whole or not at all."""

@@ -1,6 +1,6 @@
 """The mean and the deviation of each channel of arrays, and which of their axes holds the channels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -64,3 +64,18 @@ class ArrayStatistics:
         mean, std = self.by_channel(chosen)
         whole = tuple(np.flatnonzero(self.whole).tolist()) if known.columns else ()
         return replace(known, mean=tuple(mean.tolist()), std=tuple(std.tolist()), axis=chosen, whole=whole)
+
+
+def pooled(parts: Sequence[ArrayInfo], counts: Sequence[int]) -> ArrayInfo:
+    """Describe several sets of samples of one form as one. `counts` are their numbers of samples."""
+    shares, origin = np.array(counts) / sum(counts), np.array(parts[0].mean)
+    offsets, stds = np.array([part.mean for part in parts]) - origin, np.array([part.std for part in parts])
+    shift = shares @ offsets
+    std = np.sqrt(shares @ (stds**2 + (offsets - shift) ** 2))
+    return replace(
+        parts[0],
+        mean=tuple((origin + shift).tolist()),
+        std=tuple(std.tolist()),
+        whole=tuple(place for place in parts[0].whole if all(place in part.whole for part in parts)),
+        class_counts=tuple(map(sum, zip(*(part.class_counts for part in parts), strict=False))),
+    )

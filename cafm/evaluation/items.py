@@ -1,6 +1,7 @@
 """Samples from any source of `cafm pack`, through the same reader, but without writing shards."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -22,6 +23,8 @@ from cafm.parallel.share import Share
 from cafm.utils.errors import Unreadable, UsageError, require
 from cafm.utils.urls import shown
 
+TABLE_OPTION = re.compile(r" --(columns|label-column|header|decimal)\b")
+
 
 def reading_options(source: str, arrays: ArrayInfo | None) -> Options:
     """Return the options with which a source gives samples like `arrays`, or images if that is None."""
@@ -41,8 +44,14 @@ class ItemSamples(Samples):
     def __init__(self, source: str, options: Options) -> None:
         self.source, self.name, self.options = source, shown(source), options
         self.scratch = TemporaryDirectory(prefix="cafm-")  # it is removed with this object
-        opened = open_source(source, Path(os.devnull), Path(self.scratch.name), options)
-        self.items = list(opened.items)
+        try:
+            opened = open_source(source, Path(os.devnull), Path(self.scratch.name), options)
+            self.items = list(opened.items)
+        except UsageError as error:
+            if not TABLE_OPTION.search(error.message):
+                raise
+            advice = "These are options of `cafm pack`, whose shards can stand in for the table."
+            raise type(error)(f"{error.message} {advice}") from None
         if os.path.isdir(source) and all(not item.start for item in self.items):  # noqa: PTH112
             self.items.sort(key=lambda item: item.name)  # a folder lists its files in any order
         require(self.items, f"{self.name} holds no samples.")

@@ -133,6 +133,10 @@ def _open(
         require_present(what)
     location, shards = locate(what), partial(make, "Shards", path=what, channels=channels)
     if location.manifest:  # packed shards are never cropped; the scorer compares their size with the samples'
+        require(
+            not (channels and location.manifest.arrays),
+            f"{shown(str(what))} holds arrays, but images are scored against images, also for a model of latents.",
+        )
         return _from_shards(shards())
     if arrays:
         return ItemSamples(what if isinstance(what, str) else "::".join(what), Options(raw=True))

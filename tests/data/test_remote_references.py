@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import cafm
+from cafm.core.contracts.data import ArrayInfo
+from cafm.evaluation.items import ItemSamples, reading_options
 from cafm.evaluation.stored import open_samples, stated_arrays
 from cafm.parallel.share import Share
 from tests.data.helpers import numbered_png, pack, write_files, write_shards
@@ -57,3 +59,12 @@ def test_statistics_and_packed_arrays_on_a_server(server, tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(9, 2, 5)))
     assert pack(tmp_path / "x.npy", tmp_path / "p", "--raw") == 0
     assert stated_arrays(f"{server.url}/p") == stated_arrays(tmp_path / "p") is not None
+    with pytest.raises(cafm.UsageError, match="images are scored against images"):
+        open_samples(tmp_path / "p", 8, 3, 0)
+
+
+def test_a_remote_table_is_read_by_the_models_columns(server):
+    (server.folder / "a.csv").write_text("b,kind,a\n1,x,2\n3,y,4\n")
+    source, arrays = f"{server.url}/a.csv?key=1", ArrayInfo(columns=("a", "b"), label_column="kind")
+    samples = ItemSamples(source, reading_options(source, arrays))
+    assert samples.values(0)[0].tolist() == [2, 1] and samples.labels.tolist() == [0, 1]

@@ -44,9 +44,10 @@ class ArrayInfo:
 
     @property
     def dtype(self) -> str:
-        """float32, unless a channel lies so far from zero that this would blur its values, as with dates."""
+        """float32, unless that would blur a channel: one far from zero, as with dates, or a vanishingly small one."""
         pairs = zip(self.mean, self.std, strict=True)
-        return "float64" if any(abs(mean) > 1000 * std for mean, std in pairs) else "float32"
+        blurred = any(abs(mean) > 1000 * std or 0 < std < 1e-30 for mean, std in pairs)
+        return "float64" if blurred else "float32"
 
 
 @dataclass(frozen=True)

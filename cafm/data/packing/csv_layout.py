@@ -74,6 +74,10 @@ def find_layout(path: Path, has_header: bool | None) -> CsvLayout:
     widths = Counter(len(cells) for _, cells in rows if any(map(readings, cells)))
     require(widths, f"{path} has no rows of numbers that are separated by commas, semicolons or tabs.")
     width = max(widths, key=lambda each: (widths[each], each))
+    require(
+        width > 1 or not all(readings(cells[0]) and " " in cells[0].strip() for _, cells in rows),
+        f"{path} seems to have spaces between its cells. Separate them by commas, semicolons or tabs.",
+    )
     start = next(place for place, (_, cells) in enumerate(rows) if len(cells) >= width)
     (line, first), below = rows[start], [cells for _, cells in rows[start + 1 :]]
     if has_header is None:
@@ -128,7 +132,8 @@ def _fit(path: Path, delimiter: str) -> tuple[float, bool]:
 def _is_header(first: Sequence[str], below: Sequence[Sequence[str]], where: str) -> bool:
     """Tell a header from a row of data. A header may have numbers, such as years, which then increase."""
     numbers = [min(found.values()) for found in map(readings, first) if found]
-    if not numbers or (len(numbers) > 1 and [cell.strip() for cell in first if cell] == _counting(numbers)):
+    counting = [cell.strip() for cell in first if cell] == _counting(numbers)
+    if not numbers or (counting and len(first) > 1):
         return True
     increasing = _increase(numbers)
     names_a_column = any(
@@ -141,8 +146,9 @@ def _is_header(first: Sequence[str], below: Sequence[Sequence[str]], where: str)
         return True
     usual = any(_increase([min(f.values()) for f in map(readings, row) if f]) for row in below[:3])
     telling = len(numbers) >= 6 or (len(numbers) >= 2 and all(number.is_integer() for number in numbers))
+    lone_zero = counting and any(below) and not any(cell.strip().isdecimal() for row in below for cell in row)
     require(
-        usual or not (increasing and telling),
+        not lone_zero and (usual or not (increasing and telling)),
         f"{where} may be a header of numbers, or data. Say which: --header yes or --header no.",
     )
     return False

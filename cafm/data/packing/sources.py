@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from cafm.data.locate import is_shard, require_present
+from cafm.data.locate import file_name, is_shard, require_present
 from cafm.data.manifest import NAME, is_ours
 from cafm.data.packing.arrays import arrays_in, is_array_file, labels_beside, open_array
 from cafm.data.packing.csv_numbers import open_numbers
@@ -20,6 +20,8 @@ from cafm.data.packing.tables import lists_files
 from cafm.data.records import TABLE_SUFFIXES
 from cafm.data.tars import SUFFIXES
 from cafm.utils.errors import UsageError, require
+
+NUMBER_TABLES = (".csv", ".tsv")
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,9 @@ def open_source(source: str, out: Path, scratch: Path, options: Options) -> Item
 def is_number_table(source: str, options: Options) -> bool:
     """Whether a source is a CSV whose rows are the samples, and not one that lists files."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111
-    if not (os.path.isfile(path) and path.suffix.lower() in (".csv", ".tsv")):  # noqa: PTH113
+    if options.columns and is_remote_file(source):
+        return file_name(source).lower().endswith(NUMBER_TABLES)
+    if not (os.path.isfile(path) and path.suffix.lower() in NUMBER_TABLES):  # noqa: PTH113
         return False
     return bool(options.columns) or not (options.size or lists_files(path))
 

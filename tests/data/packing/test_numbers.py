@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cafm.data.packing.numerals import parse_number, parse_numbers
+from cafm.evaluation.stored import open_samples
+from cafm.utils.errors import UsageError
 from tests.data.helpers import everything, pack, shards
 
 ROWS = [[-0.5, 1065.25], [2.0, 3.0], [13.75, 20.5], [7.0, 1.0]]
@@ -40,6 +42,8 @@ REFUSED = {
     "1.5,NA,0.5\n5,3,1\n4,1,2\n": "column 'column_2': 'NA'",
     "2,3,first\n1.5,2.5,1,0\n2.5,1.5,2,1\n": "line 1, has 3 cells",  # as scikit-learn's own files begin
     "a,label\n1,0.5\n2,0.7\n": "--label-column none",
+    "1 200 300\n2 100 400\n": "spaces between its cells",
+    "0\n1.5\n2.0\n": "--header yes",  # a Series of pandas
     "a,b\n": "no rows",
     "": "is empty",
 }
@@ -71,6 +75,9 @@ def test_a_doubtful_table_gets_a_message_naming_the_cause(tmp_path, capsys, text
     [
         ("3.5,1\n2,0.5\n", [], ("column_1", "column_2"), [[2, 0.5], [3.5, 1]]),
         ("0,1\n3.5,1\n", [], ("0", "1"), [[3.5, 1]]),
+        (",0\n0,3.5\n1,2\n", [], ("0",), [[2], [3.5]]),
+        ("0\n2\n", [], ("column_1",), [[0], [2]]),
+        ("a\n-1e-50\n1e-50\n", [], ("a",), [[-1e-50], [1e-50]]),
         ("2019,2020\n5,3\n", ["--header=yes"], ("2019", "2020"), [[5, 3]]),
         ("2019,2020\n5,3\n", ["--header=no"], ("column_1", "column_2"), [[5, 3], [2019, 2020]]),
         ("a;b\n1,250;5\n", ["--decimal=comma"], ("a", "b"), [[1.25, 5]]),
@@ -112,3 +119,23 @@ def test_a_number_is_read_alike_with_either_mark(number, form):
     expected = float(text.replace(",", ""))
     assert parse_numbers([text], ".") == [expected]
     assert parse_number(text.translate(str.maketrans(".,", ",.")), ",") == expected
+
+
+def test_joined_packs_have_the_statistics_of_all_their_rows(tmp_path):
+    first, second = "1,0.1,5,2,a\n3,0.1,5,4,b\n", "900,0.1,7,2.5,a\n800,0.1,7,1,a\n700,0.1,7,3,b\n"
+    for name, rows in {"first": first, "second": second, "both": first + second}.items():
+        (tmp_path / f"{name}.csv").write_text("w,x,y,z,label\n" + rows)
+        assert pack(tmp_path / f"{name}.csv", tmp_path / name) == 0
+    joined, both = (
+        shards(path).info.arrays for path in (f"{tmp_path}/first::{tmp_path}/second", tmp_path / "both")
+    )
+    assert (*joined.mean, *joined.std) == pytest.approx((*both.mean, *both.std)) and joined.std[1] == 0
+    assert (joined.whole, joined.class_counts) == (both.whole, both.class_counts) == ((0, 2), (3, 2))
+
+
+def test_advice_fits_the_command_that_reads_the_table(tmp_path):
+    (tmp_path / "a.csv").write_text("a;b\n1,234;5\n")
+    with pytest.raises(UsageError, match=r"cafm pack \S+a.csv OUT$"):
+        everything(tmp_path / "a.csv")
+    with pytest.raises(UsageError, match=r"--decimal comma\. These are options of `cafm pack`"):
+        open_samples(tmp_path / "a.csv", None, None, 0)
