@@ -11,14 +11,13 @@ import cafm
 from cafm.core.contracts.data import ArrayInfo
 from cafm.utils.errors import abridged, require
 
-SETTINGS = ("mean", "std", "axis", "columns", "label_column", "label_place", "whole")
-
 
 @cafm.register("codec")
 class Standardized:
     """Arrays as (x − mean) / std, with their channels first. Samples come back in the data's units and layout.
 
     A run chooses it for data that is no images, and fills in from the data, or from INIT, all that is None.
+    A channel stays constant, or is rounded, only as long as the data agrees.
 
     mean, std: one number, or one for each channel. A channel whose std is 0 is constant.
     axis: the axis of a sample that holds its channels. With "none", it gets one of length 1.
@@ -27,8 +26,8 @@ class Standardized:
     class_counts: the table's rows in each class. Classes are drawn in these proportions.
     """
 
-    inherited = SETTINGS
-    inferred = (*SETTINGS, "class_counts")
+    inherited = ("mean", "std", "axis", "columns")  # what the weights know; the rest describes the data
+    inferred = (*inherited, "label_column", "label_place", "whole", "class_counts")
     flip = False
 
     def __init__(
@@ -75,6 +74,17 @@ class Standardized:
         for name in self.inferred:
             if getattr(self, name) is None:
                 setattr(self, name, list(found[name]) if isinstance(found[name], tuple) else found[name])
+        if data.columns:
+            self.whole = [place for place in self.whole or () if place in data.whole]
+        self._refit_constants(data)
+
+    def _refit_constants(self, data: ArrayInfo) -> None:
+        """Give constant channels the data's statistics. Weights have seen only zeros there, so any will suit them."""
+        ours = self.arrays
+        if 0 in ours.std and (ours.axis, len(ours.mean), len(ours.std)) == (data.axis, *[len(data.std)] * 2):
+            chosen = [ours if std else data for std in ours.std]
+            self.mean = [each.mean[channel] for channel, each in enumerate(chosen)]
+            self.std = [each.std[channel] for channel, each in enumerate(chosen)]
 
     def shape(self, sample_shape: tuple[int, ...]) -> tuple[int, ...]:
         arrays, sides = self.arrays, list(sample_shape)

@@ -28,7 +28,7 @@ from cafm.training.data import Data
 from cafm.training.data_part import score_on_data
 from cafm.training.lora import Lora, adapt
 from cafm.training.settings import Execution, Optimizer, Run
-from cafm.training.standardizing import standardize
+from cafm.training.standardizing import check_statistics, standardize
 from cafm.training.stateful import is_adaptive
 from cafm.training.updates import count_updates
 from cafm.utils.errors import UsageError, require
@@ -113,6 +113,8 @@ def assemble(
         inheritance.inherit_parts(config, start, resumed)
         data: Data = gin.get_configurable("Data")()
         standardize(data, start, resumed)
+        if start or resumed:
+            check_statistics(config, data, is_new=not resumed)
         inheritance.record_inferred(config, data.codec)
         inheritance.inherit_times(config, start, data.shape)
         if data.info.count and Key("", "epoch", "steps") not in config.bindings:

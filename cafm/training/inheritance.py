@@ -6,7 +6,7 @@ All but `keep_inferred` are called while the configuration is applied.
 from typing import Any
 
 from cafm.config.config import Config
-from cafm.config.syntax import Binding, Key, Macro, Reference
+from cafm.config.syntax import Binding, Key, Macro, Reference, as_lists
 from cafm.core.contracts import SUPPLIED
 from cafm.core.contracts.options import ComponentOptions, ConditionerOptions, NetworkOptions, SamplerOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
@@ -50,8 +50,9 @@ def record_inferred(config: Config, component: Any) -> None:
     """Bind what a component has inferred, so that `config.gin` holds it."""
     spec = spec_of(component)
     for name in ComponentOptions(component).inferred:
-        if spec.arguments[name] is None:
-            config.add(Key("", spec.name, name), getattr(component, name), spec.name)
+        given, found = spec.arguments[name], getattr(component, name)
+        if given is None or as_lists(given) != as_lists(found):
+            config.add(Key("", spec.name, name), found, spec.name)
 
 
 def inherit_parts(config: Config, start: StoredModel | None, resumed: Config | None) -> None:
@@ -98,9 +99,14 @@ def _bind_stored(config: Config, key: Key, value: Any, origin: str) -> None:
         return
     component = find_stored(value)
     config.add(key, Reference("", component.name, called=component.kind not in SUPPLIED), origin)
+    from_data = set(SUPPLIED.get(component.kind, ()))
+    if (options := ComponentOptions(component.cls)).inherited:
+        from_data |= set(options.inferred) - set(options.inherited)
     for parameter, argument in value["arguments"].items():
-        is_supplied = parameter in SUPPLIED.get(component.kind, ())
-        if not is_supplied and (inner := Key("", component.name, parameter)) not in config.bindings:
+        if (
+            parameter not in from_data
+            and (inner := Key("", component.name, parameter)) not in config.bindings
+        ):
             _bind_stored(config, inner, argument, origin)
 
 
@@ -182,6 +188,13 @@ def check_start(start: StoredModel, run: Run, data: Data) -> None:
     if (codec := start.stated("codec")) and codec["component"] != spec_of(data.codec).name:
         raise UsageError(
             f"{start.path} lives in the space of Data.codec = @{codec['component']}(). Set that."
+        )
+    conditioner = start.stated("conditioner")
+    if conditioner and conditioner["component"] == spec_of(data.conditioner).name:
+        needed = list(conditioner["arguments"].get("fields") or ())
+        require(
+            set(needed) <= set(data.info.fields),
+            f'{start.path} is given fields that this run does not read. Add --set "Shards.fields={needed}".',
         )
     ours = spec_of(run.interpolant).to_json()
     theirs = start.stated("interpolant") or ours

@@ -110,7 +110,8 @@ def test_post_training_keeps_the_statistics_of_its_start_and_resumes_exactly(tab
     assert pack(write_table("other.csv", VALUES * 1.1), "other", "--label-column=kind") == 0
     settings = [*SHORT_CAFM, f"INIT={table}/fm", "MLP.width=32"]
     assert train("gin/small/table/cafm.gin", "whole", *settings, "DATA=other") == 0
-    assert cafm.load("whole").arrays == cafm.load(table / "fm").arrays
+    ours, theirs = cafm.load("whole").arrays, cafm.load(table / "fm").arrays
+    assert ours.std == theirs.std and ours.mean == (*theirs.mean[:3], VALUES[0, 3] * 1.1)  # a new constant
     assert train("gin/small/table/cafm.gin", "parts", *settings, "DATA=other", "STEPS=6") == 0
     assert train("parts/config.gin", "parts", "STEPS=9") == 0
     assert train("gin/small/table/cafm.gin", "parts", *settings, "DATA=other") == 0
