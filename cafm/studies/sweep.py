@@ -100,7 +100,7 @@ def _require_one_protocol(models: Mapping[Cell, Model], device: torch.device) ->
         require(
             model.shape == leader.shape,
             f"{first} and {name} draw samples of different shapes ({leader.shape} against {model.shape}). "
-            "Sweep each on its own.",
+            "Sweep each on its own, or give --size.",
         )
     protocols = {name: _protocol_on(device, model) for name, model in by_name.items()}
     if found := first_difference(differing(protocols, ["guidance"])):

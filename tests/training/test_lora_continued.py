@@ -57,24 +57,41 @@ def test_a_teacher_finds_a_base_that_has_moved(base, tmp_path, monkeypatch):
 
 
 def on_pipeline(pipeline, photos, tmp_path, *packing):
-    assert main(["pack", str(photos), f"{tmp_path}/shards", "--size=32", "--workers=1", *packing]) == 0
+    assert main(["pack", str(photos), f"{tmp_path}/shards", "--size=16", "--workers=1", *packing]) == 0
     short = ["BATCH=1", "Shards.workers=0", "Execution.preview_every=None", "PRECISION=float32"]
-    return [f"INIT={pipeline}", f"DATA={tmp_path}/shards", "LORA=2", "Run.steps=1", "WARMUP=1", *short]
+    return [
+        f"INIT={pipeline}",
+        f"DATA={tmp_path}/shards",
+        "LORA=2",
+        "STEPS=2",
+        "WARMUP=0",
+        "Alternating.ratio=1",
+        *short,
+    ]
 
 
-def test_an_export_never_replaces_the_base(tiny, photos, tmp_path):
+def test_the_base_outlasts_an_export_and_can_be_compared_with_its_run(tiny, photos, tmp_path):
     base = tmp_path / "base"
     export = ["export", "--format=diffusers", f"--out={base}", "--overwrite"]
     assert main([*export, str(tiny("ddpm"))]) == 0
     run = cafm.train("gin/diffusers.gin", on_pipeline(base, photos, tmp_path), tmp_path / "run")
     assert main([*export, str(run)]) == 2
-    cafm.load(run, pipeline=base.rename(tmp_path / "moved"))
+    moved = base.rename(tmp_path / "moved")
+    cafm.load(run, pipeline=moved)
+
+    scoring = [f"--reference={tmp_path}/shards", "--extractor=RandomFeatures", "--count=8", "--steps=1"]
+    sweep = ["sweep", str(moved), str(run), f"--base={moved}", f"--out={tmp_path}/sweep", *scoring]
+    assert (main(sweep), main([*sweep, "--size=16"])) == (2, 0)  # the pipeline's own size is 32
+    assert main(["evaluate", str(moved), "--size=16", *scoring]) == 0
 
 
 def test_a_run_goes_on_after_its_pipeline_has_moved(tiny, photos, tmp_path):
     first = shutil.copytree(tiny("sd3"), tmp_path / "first")
     given = on_pipeline(first, photos, tmp_path, f"--pipeline={first}")
     run = cafm.train("gin/diffusers.gin", given, tmp_path / "run")
-    first.rename(tmp_path / "moved")
+    moved = first.rename(tmp_path / "moved")
     with pytest.raises(UsageError, match="first is gone"):
         cafm.train("gin/diffusers.gin", given, run)
+    places = [f"{name}={moved}" for name in ("VAE.model", "PipelinePrompts.model", "Run.lora_base")]
+    cafm.train("gin/diffusers.gin", [*given, *places, "STEPS=3"], run)
+    cafm.load(run)

@@ -8,7 +8,14 @@ import json
 import math
 
 from cafm.cli.options import positive, user_path
-from cafm.cli.options.model import SAMPLING_OPTIONS, add_model_arguments, chosen_device, guided, load_model
+from cafm.cli.options.model import (
+    SAMPLING_OPTIONS,
+    add_model_arguments,
+    chosen_device,
+    guided,
+    load_model,
+    sized,
+)
 from cafm.cli.options.scoring import add_scoring_arguments, evaluation_of
 from cafm.utils.errors import require
 from cafm.utils.files import remove_partial_files
@@ -35,7 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_scoring_arguments(parser)
     parser.add_argument(
-        "--size", type=positive, metavar="N", help="crop stored images to N×N first, as ADM does"
+        "--size",
+        type=positive,
+        metavar="N",
+        help="draw images of N×N, or crop stored ones to that first, as ADM does",
     )
     parser.add_argument(
         "--raw", action="store_true", help="two files of arrays hold no images, as for `cafm pack`"
@@ -63,8 +73,8 @@ def run(options: argparse.Namespace) -> None:
     with joined() as world:
         device = chosen_device(options, world.device)
         if is_model(path):
-            require(options.size is None, "--size is for stored images. A model is scored at its own size.")
-            scores = evaluation.score(guided(load_model(options.what, options, device), options.guidance))
+            model = sized(load_model(options.what, options, device), options.size)
+            scores = evaluation.score(guided(model, options.guidance))
             require(
                 not all(map(math.isnan, scores.values.values())), f"{path} draws samples that are not finite."
             )

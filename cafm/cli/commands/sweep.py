@@ -7,11 +7,15 @@ A study's folder means all its runs, and runs that differ only in their seed sha
 import argparse
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from cafm.cli.options import user_path
-from cafm.cli.options.model import add_model_arguments, chosen_device, guided, load_model
+from cafm.cli.options import positive, user_path
+from cafm.cli.options.model import add_model_arguments, chosen_device, guided, load_model, sized
 from cafm.cli.options.scoring import add_scoring_arguments, evaluation_of
 from cafm.utils.errors import require
+
+if TYPE_CHECKING:
+    from cafm.models.model import Model
 
 NAME = r"[^\W_][\w .+-]*"  # safe in a file name, a spreadsheet's cell and a legend
 
@@ -23,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", required=True, type=user_path, metavar="DIR")
     add_scoring_arguments(parser)
+    parser.add_argument("--size", type=positive, metavar="N", help="draw images of N×N, if the models can")
     add_model_arguments(parser, several_scales=True)
 
 
@@ -38,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
     require(len(paths) == len(named), "Two models have the same name. Write each as NAME=MODEL.")
     with joined() as world:
         # The models wait on the CPU, so that only one at a time takes up the GPU's memory.
-        models = {name: load_model(path, options, "cpu") for name, path in paths.items()}
+        models = {name: _load(path, options) for name, path in paths.items()}
         variants = {
             (name, w): guided(model, w)
             for name, model in models.items()
@@ -47,6 +52,15 @@ def run(options: argparse.Namespace) -> None:
         results = sweep(variants, evaluation, folder, world, chosen_device(options, world.device))
         if world.first:
             print(report(results, folder))
+
+
+def _load(path: str, options: argparse.Namespace) -> "Model":
+    """Load a model on the CPU. `--base` applies to those that have adapters."""
+    from cafm.models.files import read_weights
+
+    if options.base and not read_weights(path).lora:
+        options = argparse.Namespace(**vars(options) | {"base": None})
+    return sized(load_model(path, options, "cpu"), options.size)
 
 
 def _named(text: str) -> tuple[str, str]:

@@ -113,6 +113,11 @@ def load_model(path: str, options: argparse.Namespace, device: "torch.device | s
     return model
 
 
+def sized(model: "Model", side: int | None) -> "Model":
+    """Return the model for square images of this side, or of its own size if `side` is None."""
+    return model if side is None or model.sample_shape[1:] == (side, side) else model.with_size(side, side)
+
+
 def guided(model: "Model", scale: float | None) -> "Model":
     """Return the model with this guidance scale, or with its own if `scale` is None."""
     if scale is None:
