@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gin
 from torch import nn
 
-from cafm.core.contracts.options import CodecOptions
+from cafm.core.contracts.options import CodecOptions, NetworkOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.generator import Generator
 from cafm.core.registry import Component, component_of, find_stored, rebuild, supply
@@ -135,6 +135,8 @@ class Builder:
         offered = self._offered(component, output, arguments)
         with gin.config_scope([player]), seeded(CPU, self.run.seed, "network", len(self.networks)):
             network = construct(component.cls, lambda: supply(factory, **offered))
+        if use_path := NetworkOptions(network).use_path:
+            use_path(self.run.interpolant)
         self.networks.append((player, network))
         return network
 

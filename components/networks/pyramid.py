@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import cafm
+from cafm.components.interpolants import Linear
 from cafm.components.networks.layers import FOURIER_FEATURES, fourier_features, modulate
+from cafm.core.contracts.flow import Interpolant
 from cafm.core.generator import per_sample
 from cafm.utils.errors import require
 from cafm.utils.windows import MOST_ROTATED, geometry, principal_axes, windows
@@ -57,6 +59,7 @@ class Pyramid(nn.Module):
             grid = tuple(math.ceil(side / n) for side, n in zip(grid, self.merges[-1], strict=True))
             widths.append(max(widths[0], min(2 * widths[-1], hidden)))
         self.top, self.whiten = grid, whiten
+        self.path: Interpolant = Linear()
         self.sizes = [*(width for width in widths for _ in ("shift", "scale", "readout")), hidden]
 
         self.register_buffer("mean", torch.zeros(values))
@@ -79,6 +82,10 @@ class Pyramid(nn.Module):
             nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
         for parameter in (*self.modulation.parameters(), *self.verdict.parameters()):
             nn.init.zeros_(parameter)  # D starts flat, so that it has nothing to unlearn
+
+    def use_path(self, interpolant: Interpolant) -> None:
+        """Take the run's interpolant, for `whiten`."""
+        self.path = interpolant
 
     def fit(self, x: Tensor) -> None:
         """Measure the windows of clean samples (N, ...), for `whiten`."""
@@ -113,12 +120,12 @@ class Pyramid(nn.Module):
         return functional.silu(c)
 
     def _whitened(self, h: Tensor, t: Tensor) -> Tensor:
-        """Give each principal component the variance 1, if the path is x_t = (1 − t)·x + t·z, and near 1 on others."""
-        t = per_sample(t, h)
+        """Give each principal component of x_t = α·x + σ·z the variance 1."""
         with torch.autocast(h.device.type, enabled=False):  # rounding would drown the faint components
-            h = h - (1 - t) * self.mean
+            alpha, sigma, _, _ = self.path(per_sample(t, h))
+            h = h - alpha * self.mean
             h = h if self.axes is None else h @ self.axes
-            return h * ((1 - t).square() * self.variances + t.square()).rsqrt()
+            return h * (alpha.square() * self.variances + sigma.square()).rsqrt()
 
     def _on_top_grid(self, h: Tensor) -> Tensor:
         """Pool the last level of a sample of another size or aspect ratio to the usual grid."""

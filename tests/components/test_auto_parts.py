@@ -11,7 +11,7 @@ from tensordict import TensorDict
 import cafm
 from cafm.core import registry
 from cafm.core.contracts.training import Batch
-from cafm.core.generator import Generator
+from cafm.core.generator import Generator, interpolate
 from cafm.evaluation.frechet import frechet_distance, moments_of
 from cafm.evaluation.samples import SampleBatch, Samples
 from cafm.utils.windows import geometry, windows
@@ -37,13 +37,15 @@ def test_the_pyramid_has_exact_derivatives(shape):
     cafm.check("Pyramid", shape=shape, width=4, hidden=8)
 
 
-def test_the_pyramid_whitens_noisy_samples_at_every_time():
+@pytest.mark.parametrize("path", registry.components("interpolant"))
+def test_the_pyramid_whitens_noisy_samples_at_every_time(path):
     torch.manual_seed(0)
     x = 3 + torch.randn(4000, 3) @ torch.tensor([[2.0, 2, 0], [0, 0.1, 0], [0, 1, 1]])
     network = cafm.make("Pyramid", shape=(3,))
     network.fit(x)
-    for t in (0.0, 0.1, 0.8):
-        white = network._whitened((1 - t) * x + t * torch.randn_like(x), torch.full((4000,), t))
+    network.use_path(interpolant := cafm.make(path))
+    for t in torch.tensor([0.01, 0.1, 0.8])[:, None].expand(3, 4000):
+        white = network._whitened(interpolate(interpolant, x, torch.randn_like(x), t)[0], t)
         assert (white.T @ white / 4000 - torch.eye(3)).abs().max() < 0.1
 
 

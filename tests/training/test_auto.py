@@ -30,7 +30,14 @@ NO_PICTURES = "Execution.previews=0"
 
 @pytest.fixture(scope="module")
 def init(tmp_path_factory):
-    overrides = [*SHORT, "STEPS=40", "MLP.width=8", "Sampling.sampler=@Euler()", "Euler.steps=3"]
+    overrides = [
+        *SHORT,
+        "STEPS=200",
+        "BATCH=32",
+        "MLP.width=16",
+        "Sampling.sampler=@Euler()",
+        "Euler.steps=3",
+    ]
     return cafm.train("gin/small/fm.gin", overrides, tmp_path_factory.mktemp("auto") / "fm")
 
 

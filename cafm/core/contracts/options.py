@@ -88,6 +88,7 @@ class NetworkOptions(ComponentOptions):
     set_by_size: the parameters that its parameter `size` fills in.
     initialize(name, tensor): fills one entry of the state dict. The network is then built on the meta device.
     repeated(): lists its blocks, the modules that are checkpointed, compiled, sharded and given adapters.
+    use_path(interpolant): called once it is built, with the run's interpolant.
     fit(x): called before a fresh discriminator trains, with the same clean samples (N, ...) on every rank.
     example_condition(count): a condition for `cafm.check`, if it takes no class labels.
     takes_guidance: whether it is guidance-distilled. It then samples in one pass, with condition["guidance"] (B,).
@@ -105,6 +106,7 @@ class NetworkOptions(ComponentOptions):
     set_by_size: Sequence[str] = ()
     initialize: Method = None
     repeated: Method = None
+    use_path: Method = None
     fit: Method = None
     example_condition: Method = None
     takes_guidance: bool = False
