@@ -67,6 +67,8 @@ def shortened(arguments):
     if not any("Alternating" in str(part.get(Key("", "Run", "schedule"))) for part in parts):
         names.discard("WARMUP")
     extra = [text for name, texts in SHORTER.items() if name in names for text in texts]
+    if "Run.steps=%WARMUP" in options.set:
+        extra.remove("STEPS=18")  # which would have no effect
     if "REFERENCE" in names and any("Classifier" in str(b.value) for p in parts for b in p.bindings.values()):
         extra.append("Classifier.steps=2")
     return [*arguments, *(f"--set={text}" for text in extra)]

@@ -124,7 +124,8 @@ class Plan:
             except UsageError as error:
                 raise UsageError(f"In the run {job.name}: {error.message}") from None
             model, effective = experiment.untrained_model(job.name), experiment.usage.effective()
-            built[job.name] = _Rehearsed(model, start, effective, experiment.run.steps)
+            steps = 0 if experiment.run.stopping else experiment.run.steps  # the least that it will take
+            built[job.name] = _Rehearsed(model, start, effective, steps)
             found = experiment.usage.complaints()
             complaints |= {origin: f"{message} (in the run {job.name})" for origin, message in found.items()}
             used |= {binding.origin for binding in job.config.bindings.values()} - found.keys()

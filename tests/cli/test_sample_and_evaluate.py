@@ -181,7 +181,7 @@ def test_a_users_components_are_imported_only_on_request(capsys, monkeypatch):
             "evaluate . --reference digits --extractor Identity --count 5",
             "Choose one of its runs: euler, plain",
         ),
-        ("evaluate run --reference mnist --extractor Identity", "cafm pack mnist OUT"),
+        ("evaluate run --reference mnist --extractor Identity", "has no IDX header"),
         (
             "evaluate run --reference digits --extractor Identity --metrics fd,recall",
             "precision recall accuracy",
@@ -189,7 +189,7 @@ def test_a_users_components_are_imported_only_on_request(capsys, monkeypatch):
         ("pack fotos out --size 8", "fotos does not exist"),
         ("table notes.gin", "reads what the scorers of GenEval"),
         ("list hinge", "Did you mean Hinge"),
-        ("list Optimiser", "Did you mean Optimizer"),
+        ("list Optimiser", "Did you mean optimizer"),
         ("sample absent --out out", "absent does not exist"),
         ("sample run --out run", "run is not empty"),
         ("sample run --out out --sampler Huen", "Did you mean Heun"),
