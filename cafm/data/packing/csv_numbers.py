@@ -5,6 +5,7 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from cafm.data.samples import LABEL_NAMES
 from cafm.utils.errors import UsageError, abridged, require, suggest
 
 MARKS: dict[str, Mark] = {"point": ".", "comma": ","}
-ROW_NUMBERS = re.compile(r"|Unnamed: 0")  # how pandas and R head their first column
+ROW_NUMBERS = re.compile(r"|Unnamed: 0(\.\d+)?")  # pandas adds one such column each time it saves
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +58,13 @@ class NumberTable:
                 p for p, name in enumerate(self.names) if plain_name(name) in map(plain_name, LABEL_NAMES)
             ]
             self.label = next((place for place in usual if place not in chosen + self.further), None)
-        numbering = 0 if ROW_NUMBERS.fullmatch(self.names[0]) else None
-        others = [p for p in range(len(self.names)) if p not in (numbering, self.label, *self.further)]
+        numbering = range(len(list(takewhile(ROW_NUMBERS.fullmatch, self.names))))
+        others = [p for p in range(len(self.names)) if p not in (*numbering, self.label, *self.further)]
         self.places = chosen or others
         self._check_names()
-        if numbering is not None and not chosen:
-            log.info(
-                "The first column of %s has no name. It is taken for row numbers, and left out.", self.path
-            )
+        if numbering and not chosen:
+            which = "column" if len(numbering) == 1 else f"{len(numbering)} columns"
+            log.info("Leaving out the first %s of %s, as row numbers without a name.", which, self.path)
         self.mark = MARKS.get(options.decimal or "") or layout.decimal_mark(self.places + self.further)
 
     def items(self, file: Path) -> Iterator[Item]:

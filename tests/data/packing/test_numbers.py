@@ -24,6 +24,7 @@ SAME = {
     "title": "My measurements,\n\n" + CLEAN + ",\n\n",
     "joined": CLEAN.replace("2,3\n", "2,3\na,b\n"),
     "row numbers": ",a,b\n0,-0.5,1065.25\n1,2,3\n2,13.75,20.5\n3,7,1\n",
+    "saved twice": ",Unnamed: 0,a,b\n0,0,-0.5,1065.25\n1,1,2,3\n2,2,13.75,20.5\n3,3,7,1\n",
     "savetxt": "# " + CLEAN,
     "trailing commas": CLEAN.replace("\n", ",\n"),
 }
