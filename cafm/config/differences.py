@@ -59,7 +59,7 @@ def _scoring_keys(config: Config) -> set[Key]:
         more = names | {link.name for link in found} | {f"{link.scope}/" for link in found if link.scope}
         return names if more == names else reached(more)
 
-    own = reached({"Evaluation"}) - reached({"Run", "Data", "Optimizer", "Frozen"})
+    own = reached({"Evaluation"}) - reached({"Run", "Data", "Optimizer", "FrozenModel"})
     return {key for key in config.bindings if key == EVALUATION or key.name in own or f"{key.scope}/" in own}
 
 

@@ -17,13 +17,13 @@ from cafm.core.stored import StoredModel
 from cafm.models.files import read_weights
 from cafm.training.data import Data
 from cafm.training.inheritance import check_start
-from cafm.training.settings import Frozen, Run
+from cafm.training.settings import FrozenModel, Run
 from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
 from cafm.utils.randomness import seeded
 
 
-class FrozenModel(NamedTuple):
+class FrozenEntry(NamedTuple):
     """A teacher or a backbone. It gets its weights at every start, and checkpoints leave them out."""
 
     model: nn.Module
@@ -39,7 +39,7 @@ class Builder:
     run: Run
     data: Data
     networks: list[tuple[str, nn.Module]] = field(default_factory=list)  # with their players
-    frozen: dict[str, FrozenModel] = field(default_factory=dict)
+    frozen: dict[str, FrozenEntry] = field(default_factory=dict)
     start: StoredModel | None = None  # INIT's weights, if they have been read
 
     @property
@@ -70,37 +70,37 @@ class Builder:
         return self._network(DISCRIMINATOR, factory, "scalar", arguments)
 
     def teacher(self, name: str = "teacher") -> Generator:
-        """Build a frozen generator, with the weights of `name/Frozen.init` or else of INIT."""
+        """Build a frozen generator, with the weights of `name/FrozenModel.init` or else of INIT."""
         settings = self._settings(name)
         if settings.init:
             stored = read_weights(settings.init)
         else:
-            require(self.run.init, f"The {name} needs weights. Set {name}/Frozen.init, or INIT.")
+            require(self.run.init, f"The {name} needs weights. Set {name}/FrozenModel.init, or INIT.")
             stored = self.start = self.start or read_again(self.run.init, f"the {name}")
         factory = settings.network or self._stored_network(stored) or self.run.network
         check_start(stored, replace(self.run, network=factory), self.data)
         network = self._frozen_network(name, factory, stored, {})
         teacher = Generator(network, self.run.interpolant).eval()
-        self.frozen[name] = FrozenModel(teacher, network, stored, settings.init)
+        self.frozen[name] = FrozenEntry(teacher, network, stored, settings.init)
         return teacher
 
     def backbone(self, name: str = "backbone", **arguments: Any) -> nn.Module:
-        """Build a frozen network of any output, with the weights of `name/Frozen.init` or else its own."""
+        """Build a frozen network of any output, with the weights of `name/FrozenModel.init` or else its own."""
         settings = self._settings(name)
         stored = read_weights(settings.init) if settings.init else None
         factory = settings.network or self._stored_network(stored)
         if factory is None:
-            raise UsageError(f"The {name} needs a network. Set {name}/Frozen.network.")
+            raise UsageError(f"The {name} needs a network. Set {name}/FrozenModel.network.")
         network = self._frozen_network(name, factory, stored, arguments)
-        self.frozen[name] = FrozenModel(network, network, stored, settings.init)
+        self.frozen[name] = FrozenEntry(network, network, stored, settings.init)
         return network
 
-    def _settings(self, name: str) -> Frozen:
+    def _settings(self, name: str) -> FrozenModel:
         require(
             name.isidentifier() and name not in (GENERATOR, DISCRIMINATOR, *self.frozen),
             f"{name!r} cannot name a frozen model, which needs a gin scope of its own.",
         )
-        return gin.get_configurable(f"{name}/Frozen")()
+        return gin.get_configurable(f"{name}/FrozenModel")()
 
     def _stored_network(self, stored: StoredModel | None) -> Callable[..., nn.Module] | None:
         if not (stored and stored.card):

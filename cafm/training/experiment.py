@@ -22,7 +22,7 @@ from cafm.evaluation import Evaluation
 from cafm.models.files import card_of, read_weights
 from cafm.models.model import Model
 from cafm.training import inheritance
-from cafm.training.builder import Builder, FrozenModel
+from cafm.training.builder import Builder, FrozenEntry
 from cafm.training.compatibility import check_combination
 from cafm.training.data import Data
 from cafm.training.data_part import score_on_data
@@ -48,7 +48,7 @@ class Experiment:
     optimizers: dict[str, Optimizer]
     start: StoredModel | None  # INIT's weights
     usage: Usage
-    frozen: dict[str, FrozenModel] = field(default_factory=dict)
+    frozen: dict[str, FrozenEntry] = field(default_factory=dict)
     lora: Lora | None = None
 
     @cached_property

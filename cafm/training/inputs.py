@@ -99,7 +99,7 @@ def identify(experiment: Experiment, config: Config, world: World) -> Inputs:
                 inputs.add(setting, discriminator_digest(run.discriminator_init), setting)
         for name, frozen in experiment.frozen.items():
             if frozen.weights and frozen.location:
-                setting = f"{name}/Frozen.init"
+                setting = f"{name}/FrozenModel.init"
                 inputs.add(setting, digest_of(frozen.weights), setting)
         for name, code in code_digests(config).items():
             inputs.add(name, code)

@@ -114,8 +114,8 @@ class Optimizer:
 
 @settings
 @dataclass
-class Frozen:
-    """A model that an objective uses but does not train. Bind it in the model's scope, as `teacher/Frozen`.
+class FrozenModel:
+    """A model that an objective uses but does not train. Bind it in the model's scope, as `teacher/FrozenModel`.
 
     init: its weights, as a run's folder or a checkpoint. By default a teacher has those of INIT, and a backbone
         keeps those that its constructor gives it.

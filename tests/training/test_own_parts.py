@@ -110,16 +110,16 @@ def test_muon_takes_torchs_steps_on_matrices_and_adamws_on_the_rest():
 
 def test_a_teacher_has_its_own_size_and_weights_and_stays_out_of_checkpoints(files, tmp_path):
     teacher = shutil.copytree(files / "large", tmp_path / "teacher")
-    overrides = ["Run.objective=@Distill()", f"INIT={files / 'small'}", f"teacher/Frozen.init={teacher}"]
+    overrides = ["Run.objective=@Distill()", f"INIT={files / 'small'}", f"teacher/FrozenModel.init={teacher}"]
     trainer = trainer_for(files / "fm.gin", *RUN, *overrides)
     assert_identical(tensors_of(trainer.frozen["teacher"]), tensors_of(cafm.load(teacher).generator))
     run = resumed_and_unbroken(files / "fm.gin", overrides, tmp_path)
     assert final_state(run).keys() == final_state(files / "small").keys()
 
-    moved = [*RUN, *overrides, f"teacher/Frozen.init={teacher.rename(tmp_path / 'moved')}", "STEPS=13"]
+    moved = [*RUN, *overrides, f"teacher/FrozenModel.init={teacher.rename(tmp_path / 'moved')}", "STEPS=13"]
     cafm.train(files / "fm.gin", moved, run)
-    with pytest.raises(UsageError, match=r"content of teacher/Frozen\.init has changed"):
-        cafm.train(files / "fm.gin", [*moved, f"teacher/Frozen.init={files / 'small'}"], run)
+    with pytest.raises(UsageError, match=r"content of teacher/FrozenModel\.init has changed"):
+        cafm.train(files / "fm.gin", [*moved, f"teacher/FrozenModel.init={files / 'small'}"], run)
     with pytest.raises(UsageError, match="trained on the interpolant Linear"):
         experiment_for(files / "fm.gin", *moved, "INIT=None", "Run.interpolant=@GVP()")
 
@@ -134,7 +134,7 @@ def test_a_teacher_with_inits_weights_gets_them_again_on_resuming(files, tmp_pat
         cafm.train(files / "fm.gin", [*RUN, *overrides, "STEPS=13"], run)
 
 
-BACKBONE = ["CAFM.formulation=@OnBackbone", "backbone/Frozen.network=@MLP", "backbone/MLP.width=6"]
+BACKBONE = ["CAFM.formulation=@OnBackbone", "backbone/FrozenModel.network=@MLP", "backbone/MLP.width=6"]
 
 
 def test_a_backbone_inside_d_is_neither_trained_nor_saved(files, tmp_path):
@@ -224,7 +224,7 @@ def test_two_sharded_ranks_resume_exactly_and_match_one_process(files, tmp_path)
     cases = {
         "muon": ("fm.gin", ["Optimizer.method=@Muon()"]),
         "adam": ("fm.gin", ["Optimizer.method=@AnyTorch()"]),
-        "teacher": ("fm.gin", ["Run.objective=@Distill()", f"teacher/Frozen.init={files / 'large'}"]),
+        "teacher": ("fm.gin", ["Run.objective=@Distill()", f"teacher/FrozenModel.init={files / 'large'}"]),
         "backbone": ("cafm.gin", BACKBONE),
         "state": ("cafm.gin", ["CAFM.regularizers=[@Recent()]"]),
     }

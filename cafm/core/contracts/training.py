@@ -96,10 +96,10 @@ class NetworkBuilder(Protocol):
         """Build `Run.discriminator`, or else `Run.network` with one number as its output."""
 
     def teacher(self, name: str = "teacher") -> "Generator":
-        """Build a frozen generator, as the bindings of `name/Frozen` say. By default it has INIT's weights."""
+        """Build a frozen generator, as the bindings of `name/FrozenModel` say. By default it has INIT's weights."""
 
     def backbone(self, name: str = "backbone", **arguments: Any) -> nn.Module:
-        """Build the frozen network `name/Frozen.network`, whose output may be anything."""
+        """Build the frozen network `name/FrozenModel.network`, whose output may be anything."""
 
 
 @runtime_checkable
