@@ -118,7 +118,8 @@ def test_real_dinov2_tells_real_crops_from_blurred_and_noised_ones(tmp_path, mon
     monkeypatch.setenv("CAFM_CACHE", str(tmp_path / "cache"))
     photograph = Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
     random = np.random.default_rng(0)
-    crops = [photograph.crop((x, y, x + 320, y + 320)) for x, y in random.integers(190, size=(48, 2))]
+    corners = random.integers(190, size=(48, 2)).tolist()
+    crops = [photograph.crop((x, y, x + 320, y + 320)) for x, y in corners]
     sets = {
         "reference": np.stack(crops[:24]),
         "real": np.stack(crops[24:]),
