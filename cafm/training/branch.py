@@ -9,19 +9,16 @@ from cafm.config.differences import Change, changes
 from cafm.config.syntax import REQUIRED, Binding, Key
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.registry import components
-from cafm.data.locate import BUILT_IN
-from cafm.evaluation.cache import digest
 from cafm.training import folder as files
 from cafm.training.checkpoint_files import (
-    MANIFEST,
     Progress,
-    file_checksums,
+    checkpoint_digest,
     find_damage,
     read_manifest,
     stored_shapes,
 )
 from cafm.training.experiment import Experiment
-from cafm.training.inheritance import keep_inferred
+from cafm.training.inheritance import has_default_data, keep_inferred, require_same_data
 from cafm.training.inputs import DATA, INIT, REFERENCE, Inputs, require_same_classes
 from cafm.training.logs import read_metrics, write_metrics
 from cafm.utils.errors import UsageError, require
@@ -51,8 +48,8 @@ class Branch:
     @classmethod
     def find(cls, location: str) -> "Branch":
         """Open a checkpoint, or the last one of a run."""
-        checkpoint = _checkpoint(location)
-        if not checkpoint:
+        checkpoint = files.find_checkpoint(location)
+        if not checkpoint or checkpoint.parent.name != files.CHECKPOINTS:
             raise UsageError(
                 f"BRANCH must be a run with a checkpoint, or one of its checkpoints, unlike {location}. "
                 "To start from weights alone, set INIT."
@@ -81,35 +78,29 @@ class Branch:
                 f"{run} has no {player} to continue. To take only its weights, give it as INIT.",
             )
         require_same_classes(run, self.inputs, current)
+        changed = self.inputs.changed_in(current)
         for name, setting in ((INIT, "init"), ("Run.discriminator_init", "discriminator_init")):
-            began_alike = self.config.get(Key("", "Run", setting)) and name not in self.changed_inputs(
-                current
-            )
+            began_alike = self.config.get(Key("", "Run", setting)) and name not in changed
             if getattr(experiment.run, setting) and not began_alike:
                 require(
                     name != INIT or not _is_inherited(experiment),
                     f"A teacher needs the INIT that {run} began with. Restore it.",
                 )
                 raise UsageError(f"{name} has no effect, since {run} began with other weights. Leave it out.")
-        for name in self.changed_inputs(current):
+        for name in changed:
             is_encoder = name in components("codec") or name in components("conditioner")
             require(not is_encoder, f"{run} was trained with another {name}, which a branch must keep.")
-        moved = self.inputs.location_keys(set(current.digests) - set(self.changed_inputs(current)))
+        moved = self.inputs.location_keys(set(current.digests) - set(changed))
         found = check_settings(self.config, self.progress.step, experiment, str(run))
         return [change for change in found if change.key not in moved]
-
-    def changed_inputs(self, current: Inputs) -> list[str]:
-        """List the inputs whose content differs from that of its run."""
-        known = self.inputs.digests
-        return [name for name, found in current.digests.items() if known.get(name, found) != found]
 
     def begin(self, experiment: Experiment, current: Inputs) -> Progress:
         """Check the new run, note its origin in `current`, and return the progress that it starts with."""
         found, progress = self.check(experiment, current), self.progress
-        inputs = [name for name in self.changed_inputs(current) if name != REFERENCE]
+        inputs = [name for name in self.inputs.changed_in(current) if name != REFERENCE]
         described = [*map(str, found), *(f"the content of {name} has changed" for name in inputs)]
         run = str(self.checkpoint.parents[1])
-        current.add(BRANCH, _digest(self.checkpoint), str(SETTING))
+        current.add(BRANCH, checkpoint_digest(self.checkpoint), str(SETTING))
         current.branch = {"run": run, "step": progress.step, "changes": described}
         lines = "".join(f"\n  {line}" for line in described)
         logger.info(
@@ -125,7 +116,7 @@ class Branch:
     def copy_logs(self, folder: Path, config: Config, current: Inputs) -> None:
         """Begin the new run's curves with those of its origin, without scores that were measured otherwise."""
         rows = read_metrics(self.checkpoint.parents[1] / files.METRICS_FILE)
-        if changes(self.config, config, scoring=True) or REFERENCE in self.changed_inputs(current):
+        if changes(self.config, config, scoring=True) or REFERENCE in self.inputs.changed_in(current):
             rows = [
                 {name: value for name, value in row.items() if not name.startswith("evaluation/")}
                 for row in rows
@@ -146,10 +137,8 @@ def continuing(config: Config, earlier: Config) -> Config:
     ours, theirs = config.macros.get(INIT), earlier.macros.get(INIT)
     if ours and ours.value in (None, REQUIRED):
         config.update([Binding(ours.key, theirs.value if theirs else None, BRANCH, included=True)])
-    data = config.macros.get(DATA)
-    if data and data.included and str(data.value) in BUILT_IN:
-        used = earlier.macros.get(DATA, data).value
-        require(used == data.value, f"BRANCH was trained on {used!r}, but DATA is at its default. Set DATA.")
+    if has_default_data(config):
+        require_same_data(config, earlier, BRANCH)
     return config
 
 
@@ -189,22 +178,5 @@ def _is_inherited(experiment: Experiment) -> bool:
 def origin_digest(location: str, recorded: Inputs) -> str | None:
     """Identify what BRANCH names now, for a branch that resumes. A run stands for its checkpoint at that step."""
     step = (recorded.branch or {}).get("step")
-    checkpoint = _checkpoint(location, step)
-    return _digest(checkpoint) if checkpoint else None
-
-
-def _checkpoint(location: str, step: int | None = None) -> Path | None:
-    """Return the checkpoint that `location` is, or else the run's checkpoint of `step`, by default its last."""
-    path = Path(location).expanduser()
-    if (path / MANIFEST).is_file() and path.resolve().parent.name == files.CHECKPOINTS:
-        return path.resolve()
-    saved = [
-        found
-        for found in files.saved_checkpoints(path)
-        if not step or found == files.checkpoint_path(path, step)
-    ]
-    return saved[-1] if saved else None
-
-
-def _digest(checkpoint: Path) -> str:
-    return digest(sorted(file_checksums(checkpoint).values()))
+    checkpoint = files.find_checkpoint(location, step)
+    return checkpoint_digest(checkpoint) if checkpoint else None

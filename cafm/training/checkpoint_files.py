@@ -14,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from cafm.evaluation.cache import digest
 from cafm.utils.errors import UsageError, require
 from cafm.utils.files import crc32, write_text
 
@@ -61,6 +62,11 @@ def file_checksums(checkpoint: Path) -> dict[str, int]:
         return read_manifest(checkpoint)["files"]
     except (OSError, *_UNREADABLE):
         raise UsageError(f"The checkpoint {checkpoint} is damaged: {MANIFEST} cannot be read.") from None
+
+
+def checkpoint_digest(checkpoint: Path) -> str:
+    """Identify a checkpoint by its content."""
+    return digest(sorted(file_checksums(checkpoint).values()))
 
 
 def find_damage(checkpoint: Path, rank: int = 0, ranks: int = 1) -> str | None:

@@ -26,6 +26,7 @@ from cafm.training.builder import Builder, FrozenEntry
 from cafm.training.compatibility import check_combination
 from cafm.training.data import Data
 from cafm.training.data_part import score_on_data
+from cafm.training.folder import read_config
 from cafm.training.lora import Lora, adapt
 from cafm.training.settings import Execution, Optimizer, Run
 from cafm.training.standardizing import check_statistics, standardize
@@ -105,8 +106,8 @@ def assemble(
         init, given = config.get(Key("", "Run", "init")), start
         if isinstance(init, str):
             start = None if resumed else start or read_weights(init)
-            if start:
-                inheritance.check_default_data(config, start)
+            if start and inheritance.has_default_data(config):
+                inheritance.require_same_data(config, read_config(start.path.parent), start.path.parent)
             inheritance.inherit_encoders(config, start, resumed, init)
         else:
             start = None

@@ -12,6 +12,7 @@ from cafm.config.differences import differences
 from cafm.config.syntax import Key
 from cafm.evaluation.scores import DamagedScores, Scores
 from cafm.models.files import MODEL_FILE
+from cafm.training.checkpoint_files import MANIFEST
 from cafm.utils.errors import UsageError, require
 from cafm.utils.files import write_text
 
@@ -108,6 +109,15 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 def saved_checkpoints(folder: Path) -> list[Path]:
     """List a run's checkpoints, from the oldest to the newest."""
     return sorted((folder / CHECKPOINTS).glob("step-" + "[0-9]" * 9))
+
+
+def find_checkpoint(location: str, step: int | None = None) -> Path | None:
+    """Return the checkpoint that `location` is, or else that run's checkpoint of `step`, by default its last."""
+    path = Path(location).expanduser()
+    if (path / MANIFEST).is_file():
+        return path.resolve()
+    saved = [found for found in saved_checkpoints(path) if not step or found == checkpoint_path(path, step)]
+    return saved[-1] if saved else None
 
 
 def finished_checkpoint(folder: Path) -> Path | None:

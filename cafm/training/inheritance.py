@@ -3,6 +3,7 @@
 All but `keep_inferred` are called while the configuration is applied.
 """
 
+from pathlib import Path
 from typing import Any
 
 from cafm.config.config import Config
@@ -15,7 +16,6 @@ from cafm.core.stored import StoredModel
 from cafm.data.locate import BUILT_IN
 from cafm.models.families import verify
 from cafm.training.data import Data
-from cafm.training.folder import read_config
 from cafm.training.settings import Run
 from cafm.utils.errors import UsageError, require
 
@@ -153,16 +153,21 @@ def inherit_network(config: Config, start: StoredModel | None, resumed: Config |
                 config.add(key, None, str(run.init))
 
 
-def check_default_data(config: Config, start: StoredModel) -> None:
-    """Refuse to post-train on the built-in data a model that was trained on other data, if DATA was forgotten."""
-    ours = config.macros.get("DATA")
-    if ours and ours.included and str(ours.value) in BUILT_IN and (earlier := read_config(start.path.parent)):
-        theirs = earlier.macros.get("DATA", ours).value
-        require(
-            theirs == ours.value,
-            f"{start.path.parent} was trained on {theirs!r}, but DATA is at its default, {ours.value!r}. "
-            "Set DATA to the one that you mean.",
-        )
+def has_default_data(config: Config) -> bool:
+    """Say whether DATA is the built-in data only because an included file has it so."""
+    data = config.macros.get("DATA")
+    return bool(data and data.included and str(data.value) in BUILT_IN)
+
+
+def require_same_data(config: Config, earlier: Config | None, origin: str | Path) -> None:
+    """Refuse a DATA that was left at its default, if `origin` had another in its `earlier` configuration."""
+    ours = config.macros["DATA"]
+    theirs = earlier.macros.get("DATA", ours) if earlier else ours
+    require(
+        theirs.value == ours.value,
+        f"{origin} was trained on {theirs.value!r}, but DATA is at its default, {ours.value!r}. "
+        "Set DATA to the one that you mean.",
+    )
 
 
 def check_start(start: StoredModel, run: Run, data: Data) -> None:

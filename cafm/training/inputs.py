@@ -45,6 +45,10 @@ class Inputs:
         """Return the settings that may change freely, because the inputs `names` are known by their content."""
         return [read_key(text, INPUTS_FILE) for name in names for text in self.locations.get(name, ())]
 
+    def changed_in(self, current: "Inputs") -> list[str]:
+        """List the recorded inputs that have other content in `current`."""
+        return [name for name, found in current.digests.items() if self.digests.get(name, found) != found]
+
     def continued(self, current: "Inputs", changed: Collection[str], step: int) -> "Inputs":
         """Return the record of a run that goes on from `step` with the `current` inputs."""
         accepted = [{"input": name, "step": step, "was": self.digests[name]} for name in changed]
@@ -114,7 +118,7 @@ def changed_inputs(folder: Path, recorded: Inputs, current: Inputs, accept: Coll
     The reference only observes, so it needs no accepting.
     """
     require_same_classes(folder, recorded, current)
-    changed = [name for name, found in current.digests.items() if recorded.digests.get(name, found) != found]
+    changed = recorded.changed_in(current)
     if refused := [name for name in changed if name not in (*accept, REFERENCE)]:
         options = " ".join(f"--accept {name}" for name in refused)
         raise UsageError(

@@ -15,15 +15,14 @@ from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.registry import spec_of
 from cafm.core.state_dicts import fresh_value, readout_of, require_match, tensors_of
 from cafm.core.stored import StoredModel
-from cafm.evaluation.cache import digest
 from cafm.models.adapters import BASE_MARK, DOWN, UP
 from cafm.models.files import MODEL_FILE, digest_of, read_weights
 from cafm.models.lora import merged
 from cafm.parallel.sharded import assign
 from cafm.training.builder import read_again
-from cafm.training.checkpoint_files import MANIFEST, file_checksums, find_damage, read_tensors
+from cafm.training.checkpoint_files import checkpoint_digest, find_damage, read_tensors
 from cafm.training.experiment import Experiment
-from cafm.training.folder import saved_checkpoints
+from cafm.training.folder import find_checkpoint
 from cafm.training.lora import whole_start
 from cafm.utils.errors import abridged, require
 from cafm.utils.randomness import seeded
@@ -140,21 +139,18 @@ def completed(init: StoredModel, experiment: Experiment) -> StoredModel:
 def discriminator_digest(location: str) -> str:
     """Identify what `Run.discriminator_init` names by its content."""
     if checkpoint := _checkpoint_in(location):
-        return digest(sorted(file_checksums(checkpoint).values()))
+        return checkpoint_digest(checkpoint)
     return digest_of(read_weights(location))
 
 
 def _checkpoint_in(location: str) -> Path | None:
     """Return a run's last checkpoint, or the one that is named, or None for a file of weights."""
-    path = Path(location).expanduser()
-    if (path / MANIFEST).is_file():
-        return path.resolve()
-    saved = saved_checkpoints(path)
+    path, checkpoint = Path(location).expanduser(), find_checkpoint(location)
     require(
-        saved or not (path / MODEL_FILE).exists(),
+        checkpoint or not (path / MODEL_FILE).exists(),
         f"{path} has no checkpoint, and its model is only the generator. Give Run.discriminator_init another run.",
     )
-    return saved[-1] if saved else None
+    return checkpoint
 
 
 def _read_discriminator(location: str, network: nn.Module, model: nn.Module) -> StoredModel:
