@@ -36,6 +36,7 @@ class WorkerBatch(NamedTuple):
     corrupt: Sequence[tuple[str, str]] = ()
     error: str | None = None
     turn: int = 0  # how far a stream has come in its list of shards
+    marks: Sequence[tuple[str, int]] = ()  # of the shards that it has read since its last batch
 
     def fields(self) -> TensorDict:
         """Return the batch as the training loop gets it, or raise the worker's error."""

@@ -17,7 +17,7 @@ from cafm.data.manifest import NAME, UNFINISHED, Manifest, Shard
 from cafm.data.storage.cache import RemoteShard, ShardCache
 from cafm.data.storage.download import open_remote
 from cafm.data.storage.filesystems import require_readable, require_safe_protocol
-from cafm.data.storage.listing import WILDCARD, entries_of, matching
+from cafm.data.storage.listing import WILDCARD, entries_of, forget_listings, matching
 from cafm.data.storage.retries import NotServed
 from cafm.data.tars import SUFFIXES, decompressor
 from cafm.utils.errors import UsageError, require, suggest
@@ -150,6 +150,8 @@ def _names(part: str) -> list[str]:
     except ValueError:
         raise UsageError(f"The braces in {shown(part)} do not pair up.") from None
     require(len(names) <= MAX_SHARDS, f"{shown(part)} names more than the limit of {MAX_SHARDS:,} shards.")
+    if is_remote(part) and not is_url(part):
+        forget_listings(names[0])
     return names
 
 

@@ -4,6 +4,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -34,7 +35,8 @@ class RemoteIndex(Index):
 
     def __init__(self, shards: Sequence[Shard], cache: ShardCache | None) -> None:
         remote = [shard for shard in shards if is_remote(shard.name)]
-        identities = dict(zip(remote, map_in_threads(RemoteShard.of, remote), strict=True))
+        identify = partial(RemoteShard.of, for_copies=cache is not None)
+        identities = dict(zip(remote, map_in_threads(identify, remote), strict=True))
         sizes = [identity.size or 0 for identity in identities.values()]
         sizes += [Path(shard.name).stat().st_size for shard in shards if shard not in identities]
         self.large, self.cache = is_large(sizes), cache

@@ -28,6 +28,7 @@ from cafm.data.batches import (
 from cafm.data.checksums import HEADER_BYTES, Checksum, read_checksum
 from cafm.data.locate import open_shard
 from cafm.data.manifest import Shard
+from cafm.data.marks import Mark, Marks, marking
 from cafm.data.order import permutation
 from cafm.data.records import Record, adjacent_records, usable
 from cafm.data.samples import Decoder, Sample, label_of, unless_corrupt
@@ -97,6 +98,7 @@ class StreamFeed(Feed):
             log.warning("The number of ranks has changed, so the rest of each half-read shard is skipped.")
         elif cursor.step and not states:
             log.warning("The run read its data by index, but now streams it, so a new epoch begins.")
+        self.marks = Marks(shards, [state.get("marks", {}) for state in states], cursor)
         with warnings.catch_warnings(action="ignore"):  # torchdata calls a function that torch deprecates
             stream = Stream(shards, decoder, cursor, turn, cache)
             self.loader = StatefulDataLoader(stream, **loader_options(self.workers))
@@ -106,11 +108,13 @@ class StreamFeed(Feed):
         self.position = self._position_at(turn)
 
     def position_after(self, batch: WorkerBatch) -> dict[str, Any]:
+        self.marks.compare(batch.marks)
         return self._position_at(max(self.position["turn"], batch.turn))
 
     def _position_at(self, turn: int) -> dict[str, Any]:
         # The loader keeps its workers' places up to date by itself, so this waits for none of them.
-        return {"workers": self.workers, "turn": turn, "loader": self.loader.state_dict()}
+        loader = self.loader.state_dict()
+        return {"workers": self.workers, "turn": turn, "loader": loader, "marks": self.marks.own}
 
 
 @dataclass
@@ -135,6 +139,7 @@ class Reader(Iterator[WorkerBatch]):
     def __init__(self, stream: Stream, number: int, readers: int) -> None:
         self.stream, self.number, self.readers = stream, number, readers
         self.sharing = len(stream.shards) < readers  # then all read every shard, and deal out its samples
+        self.marks: list[Mark] = []  # that the next batch takes along
         self.load_state_dict({"place": [stream.first_turn + (0 if self.sharing else number)]})
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,7 +150,9 @@ class Reader(Iterator[WorkerBatch]):
         self.records = self._advancing(self.place)
 
     def __next__(self) -> WorkerBatch:
-        return load_batch(self._samples)._replace(turn=self.place.turn)
+        batch, marks = load_batch(self._samples), tuple(self.marks)
+        self.marks.clear()
+        return batch._replace(turn=self.place.turn, marks=marks)
 
     def _samples(self, corrupt: Corrupt) -> list[Sample]:
         return [first_readable(self.records, self.stream.decoder, corrupt) for _ in self.stream.cursor.share]
@@ -195,8 +202,11 @@ class Reader(Iterator[WorkerBatch]):
         shards = self.stream.shards
         for turn in itertools.count(start.turn, 1 if self.sharing else self.readers):
             epoch, position = divmod(turn, len(shards))
-            shard = shards[permutation(len(shards), self.stream.cursor.seed, "shards", epoch)[position]]
-            for sample, record in enumerate(stream_records(shard, self.stream.cache)):
+            number = int(permutation(len(shards), self.stream.cursor.seed, "shards", epoch)[position])
+            records = stream_records(shards[number], self.stream.cache)
+            if not shards[number].checksum:
+                records = marking(records, number, self.marks)
+            for sample, record in enumerate(records):
                 mine = not self.sharing or (epoch + sample) % self.readers == self.number
                 if mine and (turn, sample) >= start[:2]:
                     yield Place(turn, sample), record

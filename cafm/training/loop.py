@@ -22,11 +22,16 @@ logger = logging.getLogger(__name__)
 
 
 def run_loop(
-    experiment: Experiment, trainer: Trainer, checkpoints: Checkpoints, progress: Progress, outputs: Outputs
+    experiment: Experiment,
+    trainer: Trainer,
+    checkpoints: Checkpoints,
+    progress: Progress,
+    outputs: Outputs,
+    accept_data: bool = False,
 ) -> None:
     """Train from `progress` to the last step, or until the scores, a signal or a failure to read data ask to stop."""
     run, data, execution, world = experiment.run, experiment.data, experiment.execution, trainer.world
-    cursor = Cursor(run.seed, data.batch, progress.step, world.rank, world.size, progress.data)
+    cursor = Cursor(run.seed, data.batch, progress.step, world.rank, world.size, progress.data, accept_data)
     meter, health = Meter(world), HealthMonitor(experiment, trainer.players, progress.step)
     start_scores = outputs.score_start(progress.step)
 

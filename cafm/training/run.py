@@ -90,7 +90,7 @@ def train_run(
             world.on_first(history.begin, progress.step, steps)
             if branch:
                 world.on_first(branch.copy_logs, folder, effective, inputs)
-            run_loop(experiment, trainer, checkpoints, progress, outputs)
+            run_loop(experiment, trainer, checkpoints, progress, outputs, accept_data=DATA in accept)
 
 
 @contextmanager

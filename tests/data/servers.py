@@ -37,6 +37,8 @@ class Files(BaseHTTPRequestHandler):
             self.send_header("Content-Range", f"bytes {start}-{start + len(data) - 1}/{len(whole)}")
         if server.etags:
             self.send_header("ETag", version(file))
+        if server.date:
+            self.send_header("Last-Modified", server.date)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         server.sent += len(data[:limit])
@@ -134,7 +136,7 @@ def serving(server):
 
 def file_server(folder, handler=Files):
     server = Server(("127.0.0.1", 0), handler)
-    server.folder, server.ranges, server.etags = folder, True, True
+    server.folder, server.ranges, server.etags, server.date = folder, True, True, None
     server.requests = server.sent = 0
     server.limit, server.intercept = lambda _: 1 << 30, lambda _: False
     return serving(server)

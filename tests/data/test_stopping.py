@@ -42,9 +42,9 @@ def stopped_by_a_signal(after):
         signal.signal(signal.SIGUSR2, earlier)
 
 
-def assert_resumes(source, served, state, expected):
-    saved = json.loads(json.dumps([state]))
-    assert served + read(source, len(expected) - len(served), step=len(served), saved=saved)[0] == expected
+def assert_resumes(source, served, state, expected, **cursor):
+    cursor |= {"step": len(served), "saved": json.loads(json.dumps([state]))}
+    assert served + read(source, len(expected) - len(served), **cursor)[0] == expected
 
 
 @pytest.mark.parametrize(("workers", "stream"), [(0, True), (2, True), (0, False), (2, False)])
@@ -89,7 +89,7 @@ def test_a_fatal_error_leaves_the_position(tmp_path, workers, fault):
         state = batches.state()
     write_shards(tmp_path, counts, ".tar.gz")
     assert served
-    assert_resumes(source, served, state, expected)
+    assert_resumes(source, served, state, expected, accept_changes=fault == "corrupt samples")
 
 
 @pytest.mark.parametrize("suffix", [".tar", ".tar.gz"])

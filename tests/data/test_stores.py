@@ -120,7 +120,7 @@ def test_any_other_file_system_of_fsspec_works(tmp_path, large):
         ("az://container/0.tar?sig=SECRET", "cannot hold a user, a password or a query"),
         ("s4://bucket/0.tar", "no known kind of address"),
         ("oci://bucket/0.tar", "needs another package: Install ocifs"),
-        ("memory://a/train.parquet", "cafm pack"),
+        ("https://127.0.0.1:9/train.parquet", "cafm pack"),
     ],
 )
 def test_refused_addresses(monkeypatch, data, message):

@@ -79,6 +79,7 @@ class Cursor:
     rank: int = 0
     ranks: int = 1
     saved: Sequence[Any] = ()  # on resuming, the `state()` of every rank that saved the checkpoint
+    accept_changes: bool = False  # whether the user goes on although the data may have changed since then
 
     @property
     def share(self) -> range:

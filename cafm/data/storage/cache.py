@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from cafm.data.manifest import Shard
 from cafm.data.storage.download import copy_remote, status_of
+from cafm.data.tars import SUFFIXES
 from cafm.utils.files import cache_folder, json_digest
 from cafm.utils.urls import shown
 
@@ -25,15 +26,25 @@ class RemoteShard(NamedTuple):
 
     address: str
     size: int | None
+    version: str | None  # as the server reports it
     key: str | None  # changes with the content. Without one, nothing about the shard may be cached
 
     @classmethod
-    def of(cls, shard: Shard) -> "RemoteShard":
-        """Identify a shard by its manifest's checksum, or else by asking the server."""
-        if shard.checksum and shard.bytes:
-            return cls(shard.name, shard.bytes, json_digest([shard.checksum, shard.bytes]))
+    def of(cls, shard: Shard, for_copies: bool = True) -> "RemoteShard":
+        """Ask the server about a shard. Unless it is to be copied, its manifest's checksum is enough."""
+        packed = json_digest([shard.checksum, shard.bytes]) if shard.checksum and shard.bytes else None
+        if packed and not for_copies:
+            return cls(shard.name, shard.bytes, None, packed)
         size, version, _ = status_of(shard.name, shard.bytes)
-        return cls(shard.name, size, json_digest([shown(shard.name), size, version]) if version else None)
+        # After a shard's name, a query is an access token. Elsewhere it may choose the file: get.php?id=7.
+        name = shown(shard.name) if shown(shard.name).lower().endswith(SUFFIXES) else shard.name
+        key = packed or (json_digest([name, size, version]) if version else None)
+        return cls(shard.name, shard.bytes or size, version, key)
+
+    @property
+    def copy_name(self) -> str | None:
+        """The name of its copy. It changes with the server's file, so a copy never hides a replaced shard."""
+        return json_digest([self.key, self.version]) if self.version else None
 
 
 class ShardCache:
@@ -48,23 +59,23 @@ class ShardCache:
 
     def open(self, shard: RemoteShard) -> IO[bytes] | None:
         """Open the shard's copy, if there is a whole one."""
-        if shard.key:
+        if shard.copy_name:
             with suppress(OSError):
-                if (self.folder / shard.key).stat().st_size == shard.size:
+                if (self.folder / shard.copy_name).stat().st_size == shard.size:
                     self.mark_used([shard])
-                    return (self.folder / shard.key).open("rb")
+                    return (self.folder / shard.copy_name).open("rb")
         return None
 
     def fetch(self, shard: RemoteShard) -> IO[bytes] | None:
         """Open the shard's copy, after downloading it if there is room and no other process is doing so."""
-        if (copy := self.open(shard)) or self.failed or not shard.key or not shard.size:
+        if (copy := self.open(shard)) or self.failed or not shard.copy_name or not shard.size:
             return copy
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)  # the data may be private
-            with self._lock(shard.key).acquire(blocking=False):
+            with self._lock(shard.copy_name).acquire(blocking=False):
                 if copy := self.open(shard):
                     return copy
-                self._download(shard.address, shard.size, self.folder / shard.key)
+                self._download(shard, shard.size, self.folder / shard.copy_name)
         except Timeout:
             return None
         except (OSError, NotImplementedError) as error:  # the latter on a file system without locks
@@ -77,16 +88,16 @@ class ShardCache:
         now = time.time()
         for shard in shards:
             with suppress(OSError):
-                if shard.key:
-                    os.utime(self.folder / shard.key, (now, now))
+                if shard.copy_name:
+                    os.utime(self.folder / shard.copy_name, (now, now))
 
     def discard(self, shard: RemoteShard) -> None:
         """Remove a copy that has turned out to be damaged."""
         with suppress(OSError):
-            if shard.key:
-                (self.folder / shard.key).unlink()
+            if shard.copy_name:
+                (self.folder / shard.copy_name).unlink()
 
-    def _download(self, address: str, size: int, path: Path) -> None:
+    def _download(self, shard: RemoteShard, size: int, path: Path) -> None:
         partial = path.with_suffix(PARTIAL)
         try:
             with self._lock("room"):
@@ -97,7 +108,8 @@ class ShardCache:
                 with partial.open("wb") as file:
                     file.truncate(size)  # so that other processes count it in full
             with partial.open("r+b") as file:
-                copy_remote(address, file, size)
+                if copy_remote(shard.address, file, size) != shard.version:
+                    return  # it has been replaced since it was identified
                 file.flush()
                 os.fsync(file.fileno())  # after a crash, a copy is whole or absent
             with self._lock("room"):  # whoever is counting must see it under one name

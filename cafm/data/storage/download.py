@@ -45,10 +45,11 @@ def open_remote(
     return io.BufferedReader(Download(address, size, pauses, start), BUFFER_BYTES)
 
 
-def copy_remote(address: str, file: IO[bytes], size: int | None = None) -> None:
-    """Write the whole of a remote file to `file`."""
+def copy_remote(address: str, file: IO[bytes], size: int | None = None) -> str | None:
+    """Write the whole of a remote file to `file`, and return its version."""
     with Download(address, size, (), 0) as download:
         shutil.copyfileobj(download, file, 1 << 20)
+        return download.version
 
 
 class Download(io.RawIOBase):

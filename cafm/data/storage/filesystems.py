@@ -107,10 +107,8 @@ def _store(address: str) -> tuple[Any, str]:
     except ValueError:
         raise UsageError(f"{protocol}:// is no known kind of address.{suggest(protocol, SERVICES)}") from None
     options = {}
-    if protocol in (
-        "s3",
-        "s3a",
-    ):  # by default, botocore keeps ten connections and signs URLs in an obsolete way
+    if protocol in ("s3", "s3a"):
+        # By default, botocore keeps ten connections and signs URLs in an obsolete way.
         own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": CONCURRENCY, "signature_version": "s3v4", **own}
     return fsspec.url_to_fs(f"{protocol}://{rest}", **options)

@@ -9,6 +9,11 @@ from cafm.data.storage.retries import retrying
 WILDCARD = re.compile(r"[*?[]")
 
 
+def forget_listings(address: str) -> None:
+    """Make a store's client ask again. It would report the sizes and versions that it once listed for ever."""
+    retrying(address, lambda: filesystem(address)[0].invalidate_cache())
+
+
 def entries_of(folder: str) -> list[str]:
     """Return the sorted names in a folder. Those of subfolders end in a slash."""
 
