@@ -26,8 +26,9 @@ class Standardized:
     class_counts: the table's rows in each class. Classes are drawn in these proportions.
     """
 
-    inherited = ("mean", "std", "axis", "columns")  # what the weights know; the rest describes the data
-    inferred = (*inherited, "label_column", "label_place", "whole", "class_counts")
+    inherited = ("mean", "std", "axis", "columns")  # what the weights know
+    adjustable = ("label_column", "label_place", "whole", "class_counts")  # what only describes the data
+    inferred = (*inherited, *adjustable)
     flip = False
 
     def __init__(
@@ -75,6 +76,7 @@ class Standardized:
             if getattr(self, name) is None:
                 setattr(self, name, list(found[name]) if isinstance(found[name], tuple) else found[name])
         if data.columns:
+            self.columns = list(data.columns)  # the weights may come from vectors without a header
             self.whole = [place for place in self.whole or () if place in data.whole]
         self._refit_constants(data)
 

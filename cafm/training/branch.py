@@ -7,6 +7,7 @@ from pathlib import Path
 from cafm.config.config import Config
 from cafm.config.differences import Change, changes
 from cafm.config.syntax import REQUIRED, Binding, Key
+from cafm.core.contracts.options import CodecOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.registry import components
 from cafm.training import folder as files
@@ -21,6 +22,7 @@ from cafm.training.experiment import Experiment
 from cafm.training.inheritance import has_default_data, keep_inferred, require_same_data
 from cafm.training.inputs import DATA, INIT, REFERENCE, Inputs, require_same_classes
 from cafm.training.logs import read_metrics, write_metrics
+from cafm.training.standardizing import statistics_misfit
 from cafm.utils.errors import UsageError, require
 
 BRANCH = "BRANCH"
@@ -90,9 +92,22 @@ class Branch:
         for name in changed:
             is_encoder = name in components("codec") or name in components("conditioner")
             require(not is_encoder, f"{run} was trained with another {name}, which a branch must keep.")
+        if DATA in changed:
+            self._check_data(experiment)
         moved = self.inputs.location_keys(set(current.digests) - set(changed))
         found = check_settings(self.config, self.progress.step, experiment, str(run))
         return [change for change in found if change.key not in moved]
+
+    def _check_data(self, experiment: Experiment) -> None:
+        """Refuse other data that would not reach the networks in the space that they know."""
+        data, run = experiment.data, self.checkpoint.parents[1]
+        for_arrays = CodecOptions(data.codec).for_arrays
+        require(
+            not any(key.name == for_arrays for key in self.config.bindings),
+            f"{run} was trained on standardised arrays, but DATA holds images. Pack it with --raw.",
+        )
+        if misfit := statistics_misfit(experiment.usage.config, data):
+            raise UsageError(misfit)
 
     def begin(self, experiment: Experiment, current: Inputs) -> Progress:
         """Check the new run, note its origin in `current`, and return the progress that it starts with."""

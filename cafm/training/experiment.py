@@ -29,7 +29,7 @@ from cafm.training.data_part import score_on_data
 from cafm.training.folder import read_config
 from cafm.training.lora import Lora, adapt
 from cafm.training.settings import Execution, Optimizer, Run
-from cafm.training.standardizing import check_statistics, standardize
+from cafm.training.standardizing import standardize, statistics_misfit
 from cafm.training.stateful import is_adaptive
 from cafm.training.updates import count_updates
 from cafm.utils.errors import UsageError, require
@@ -114,8 +114,8 @@ def assemble(
         inheritance.inherit_parts(config, start, resumed)
         data: Data = gin.get_configurable("Data")()
         standardize(data, start, resumed)
-        if start or resumed:
-            check_statistics(config, data, is_new=not resumed)
+        if start and (misfit := statistics_misfit(config, data)):
+            raise UsageError(misfit)
         inheritance.record_inferred(config, data.codec)
         inheritance.inherit_times(config, start, data.shape)
         if data.info.count and Key("", "epoch", "steps") not in config.bindings:

@@ -42,8 +42,17 @@ def keep_inferred(config: Config, saved: Config) -> None:
                 value = saved.get(key) if key in saved.bindings else earlier
                 config.update([Binding(key, value, "the run's folder", included=True)])
     for key, binding in saved.bindings.items():
-        if key.parameter in options_of(key.name).inferred and config.get(key) is None:
+        if (
+            key.parameter in options_of(key.name).inferred
+            and config.get(key) is None
+            and not _is_inferred_anew(key)
+        ):
             config.update([Binding(key, saved.get(key), binding.origin, included=True)])
+
+
+def _is_inferred_anew(key: Key) -> bool:
+    options = options_of(key.name)
+    return key.parameter in options.inferred and key.parameter in options.adjustable
 
 
 def record_inferred(config: Config, component: Any) -> None:
@@ -115,7 +124,8 @@ def _bind_saved(config: Config, key: Key, saved: Config) -> None:
     value = saved.get(key)
     config.add(key, value, "this run's folder")
     for inner in saved.bindings:
-        if isinstance(value, Reference) and inner[:2] == ("", value.name) and inner not in config.bindings:
+        is_own = isinstance(value, Reference) and inner[:2] == ("", value.name)
+        if is_own and inner not in config.bindings and not _is_inferred_anew(inner):
             _bind_saved(config, inner, saved)
 
 

@@ -22,6 +22,7 @@ from cafm.training.inputs import DATA, Inputs, identify
 from cafm.training.loop import run_loop
 from cafm.training.outputs import Outputs
 from cafm.training.restore import restore
+from cafm.training.standardizing import statistics_misfit
 from cafm.training.start import fit_discriminators
 from cafm.training.trainer import Trainer
 from cafm.utils.errors import UsageError
@@ -86,6 +87,8 @@ def train_run(
                 logger.info(f"Resuming from step {progress.step:,}.")
             if DATA in history.changed:
                 progress.data = []  # a position in other shards
+                if misfit := statistics_misfit(experiment.usage.config, experiment.data):
+                    logger.warning(misfit)
             outputs = Outputs(experiment, trainer, folder)  # may still refuse, so it comes before any change
             world.on_first(history.begin, progress.step, steps)
             if branch:

@@ -13,6 +13,7 @@ from cafm.training.data import Data
 from cafm.utils.errors import require
 
 USUAL_SPREAD = 10  # values that are this many times larger or smaller than the noise cannot be learnt
+NARROWEST = 100  # a part of the data may vary this many times less than all of it; other units do more
 
 log = logging.getLogger(__name__)
 
@@ -41,29 +42,32 @@ def standardize(data: Data, start: StoredModel | None, resumed: Config | None) -
         )
 
 
-def check_statistics(config: Config, data: Data, is_new: bool) -> None:
-    """Refuse data that the statistics of INIT leave far from the noise's scale. A run that continues only warns."""
+def statistics_misfit(config: Config, data: Data) -> str:
+    """Describe a channel that the statistics of trained weights leave far from the noise's scale, or return ""."""
     ours, theirs, name = data.arrays, data.info.arrays, spec_of(data.codec).name
     if not (ours and theirs) or config.is_explicit(Key("", name, "mean")):
-        return
-    as_they_are = (ours.mean, ours.std) == ((0,), (1,))
-    if as_they_are or (ours.axis, len(ours.std)) != (theirs.axis, len(theirs.std)):
-        return
-    reach = [
-        (abs(theirs.mean[channel] - ours.mean[channel]) + theirs.std[channel]) / std if std else 0
-        for channel, std in enumerate(ours.std)
-    ]
-    if max(reach) <= USUAL_SPREAD:
-        return
-    worst = reach.index(max(reach))
-    what = f"the column {ours.columns[worst]!r}" if ours.columns else f"channel {worst}"
-    message = (
-        f"In DATA, {what} is {theirs.mean[worst]:.4g} ± {theirs.std[worst]:.4g}, but the weights were trained on "
-        f"{ours.mean[worst]:.4g} ± {ours.std[worst]:.4g}, and cannot learn values so far from these. Check the units. "
-        f"To use DATA's statistics, start from INIT with --set {name}.mean=None --set {name}.std=None."
-    )
-    require(not is_new, message)
-    log.warning(message)
+        return ""
+    if (ours.mean, ours.std) == ((0,), (1,)):  # the values as they are
+        return ""
+    known = list(zip(ours.mean, ours.std, strict=True))
+    same_channels = (ours.axis, len(ours.std)) == (theirs.axis, len(theirs.std))
+    for channel, (mean, std) in enumerate(zip(theirs.mean, theirs.std, strict=True)):
+        candidates = [known[channel]] if same_channels else known
+        if not any(_fits(mean, std, *candidate) for candidate in candidates):
+            what = f"the column {theirs.columns[channel]!r}" if theirs.columns else f"channel {channel}"
+            trained_mean, trained_std = candidates[0]
+            return (
+                f"In DATA, {what} is {mean:.4g} ± {std:.4g}, but the weights were trained on {trained_mean:.4g} ± "
+                f"{trained_std:.4g}, and cannot learn values so unlike these. Check the units. To use DATA's "
+                f"statistics, start from INIT with --set {name}.mean=None --set {name}.std=None."
+            )
+    return ""
+
+
+def _fits(mean: float, std: float, trained_mean: float, trained_std: float) -> bool:
+    too_far = abs(mean - trained_mean) + std > USUAL_SPREAD * trained_std
+    too_narrow = 0 < std < trained_std / NARROWEST
+    return not trained_std or not (too_far or too_narrow)
 
 
 def _is_unscaled(data: Data) -> bool:

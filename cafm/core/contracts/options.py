@@ -19,6 +19,7 @@ class ComponentOptions:
     adjustable: those that may change when a run resumes.
     inherited: those that a run takes from the codec or the conditioner of its INIT.
     inferred: those that the component works out when they are None. It keeps them as attributes of these names.
+        A run that continues keeps their values, unless they are also adjustable.
     locations: those that say where weights or data lie. They may change as long as the content does not.
     incidental: those that do not affect what a stored model computes.
     added: a mapping from each new parameter to the value that gives the old behaviour. Older runs resume with it.
