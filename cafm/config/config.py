@@ -27,7 +27,7 @@ from cafm.config.syntax import (
     unsigned,
 )
 from cafm.core.registry import components
-from cafm.utils.errors import UsageError, require, suggest
+from cafm.utils.errors import UsageError, import_failure, missing_module, require, suggest
 
 
 @dataclass
@@ -199,8 +199,10 @@ def _import(statement: Import) -> None:
     try:
         found = Path(getattr(import_module(statement.module), "__file__", None) or "")
     except ModuleNotFoundError as error:
+        if not (missing := missing_module(error)):
+            raise UsageError(f"{statement.origin}: {import_failure(statement.module, error)}.") from error
         raise UsageError(
-            f"{statement.origin}: cannot import {error.name}. Install it, or put it beside the gin file "
+            f"{statement.origin}: cannot import {missing}. Install it, or put it beside the gin file "
             "or in the working directory."
         ) from None
     except SyntaxError as error:

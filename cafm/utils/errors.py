@@ -80,11 +80,26 @@ def import_extra(module: str, extra: str, note: str = "") -> ModuleType:
     """Import a heavy library that only the given extra installs."""
     try:
         return import_module(module)
-    except ModuleNotFoundError as error:
+    except ImportError as error:
+        missing = missing_module(error)
+        problem = f"This needs the package {missing}" if missing else import_failure(module, error)
         raise UsageError(
-            f"This needs the package {error.name}. Install cafm's `{extra}` extra with:\n"
-            f"  {install_command(extra)}\n{note}".rstrip()
+            f"{problem}. Install cafm's `{extra}` extra with:\n  {install_command(extra)}\n{note}".rstrip()
         ) from error
+
+
+def missing_module(error: BaseException) -> str | None:
+    """Name the module whose absence made an import fail, also if a library has raised its own error over that."""
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return error.name
+    return missing_module(error.__cause__) if error.__cause__ else None
+
+
+def import_failure(module: str, error: BaseException) -> str:
+    """Say why a module that is installed cannot be imported, in the words of the first error."""
+    while error.__cause__:
+        error = error.__cause__
+    return f"Importing {module} failed: {' '.join(str(error).split()).rstrip('.')}"
 
 
 def abridged(names: Iterable[str], most: int = 6) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 
-from cafm.utils.errors import UsageError
+from cafm.utils.errors import UsageError, import_failure, missing_module
 
 
 def positive(text: str) -> int:
@@ -60,4 +60,6 @@ def import_modules(names: Iterable[str]) -> None:
         try:
             import_module(file.stem if file else name)
         except ModuleNotFoundError as error:
-            raise UsageError(f"--import {name} failed: there is no module {error.name}.") from error
+            if missing := missing_module(error):
+                raise UsageError(f"--import {name} failed: there is no module {missing}.") from error
+            raise UsageError(f"{import_failure(name, error)}.") from error
