@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from cafm.core.state_dicts import tensors_of
 from cafm.evaluation import Evaluation, Scores
 from cafm.evaluation.scores import differences
-from cafm.models.files import MODEL_FILE
+from cafm.models.files import MODEL_FILE, is_whole
 from cafm.parallel.sharded import assign, local
 from cafm.parallel.world import World
 from cafm.training import folder as files
@@ -29,6 +29,11 @@ class BestModel:
         """Return its scores, if there is such a model."""
         exists = self.world.on_first(lambda: self.record.exists() and self.path.exists())
         return self.world.on_first(Scores.load, self.record) if exists else None
+
+    def forget_if_damaged(self) -> None:
+        """Drop the scores of a model that cannot be read, so that it is replaced and never published."""
+        if not self.world.on_first(is_whole, self.path):
+            self.world.on_first(lambda: self.record.unlink(missing_ok=True))
 
     def offer(
         self, scores: Scores, evaluation: Evaluation, writer: Callable[[str], Callable[[], None]], first: bool

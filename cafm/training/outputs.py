@@ -3,8 +3,8 @@
 import json
 import logging
 import math
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,9 +49,9 @@ class Outputs:
         json.dumps(self.card)  # a component that cannot be stored must fail now, not at the first save
         self.evaluation = experiment.evaluation
         self.scores: dict[int, Scores] = {}
-        self.scoring = (
-            self.evaluation.prepare(self.model) if self.evaluation else None
-        )  # its protocol's digest
+        # Digests of how models are scored, and of how they are then ranked.
+        self.scoring = self.evaluation.prepare(self.model) if self.evaluation else None
+        self.ranking = digest(self.scoring, self.evaluation.best if self.evaluation else None)
         self.best, self.stopping = BestModel(folder, self.world), self.run.stopping
         if experiment.execution.preview_every:
             load_decoder(self.model.decoder, self.model.shape, self.world.device)
@@ -73,8 +73,10 @@ class Outputs:
         """
         start = self.experiment.start
         if step:
-            self._score_earlier_models()
+            self._score_earlier_models(step)
             return {}
+        if self.stopping:
+            self.stopping.reset(self.ranking)
         if not self.evaluation or not (start or self.evaluation.every):
             return {}
         scores = self.world.on_first(self._known_start_scores) or self._score()
@@ -144,37 +146,55 @@ class Outputs:
         with threads_for(math.inf):  # an extractor may be far larger than G
             return self.evaluation.score(self.model)
 
-    def _score_earlier_models(self) -> None:
+    def _score_earlier_models(self, step: int) -> None:
         """Make up for scores that a continued run lacks, as a branch does, or one that is now scored in another way.
 
-        INIT is scored if it still exists. Under `stopping`, it competes anew with the run's result so far.
+        Under `stopping`, INIT, the result so far and the latest weights then compete anew. Only a later checkpoint
+        records that they have, so a run that is killed before it repeats this.
         """
-        network, path = self.model.generator.network, self.folder / files.START_SCORES_FILE
-        contest = self.stopping and not self.best.scores()
-        if self.stopping and contest:
-            self.stopping.reset()
-        if self.evaluation and (contest or not self.world.on_first(path.exists)):
-            values = self._init_values()
-            if all(self.world.gather(values.keys() >= tensors_of(network).keys())):
-                with borrowed_weights(network, values):
-                    self.world.on_first((scores := self._score()).save, path)
-                    if contest:
-                        self._keep_if_best(scores)
-        if contest:
-            has_result = self.world.on_first(is_whole, self.folder / MODEL_FILE)
-            with (
-                borrowed_weights(network, read_weights(self.folder).tensors) if has_result else nullcontext()
-            ):
-                self._keep_if_best(self._score())
+        if not (evaluation := self.evaluation):
+            return
+        if self.stopping:
+            self.best.forget_if_damaged()
+            branch = self.world.on_first(self._inputs).branch
+            origin = Path(branch["run"]) if branch and branch["step"] == step else None
+            if origin or self.stopping.ranking != self.ranking or not self.best.scores():
+                losses = []
+                for scores in self._score_contestants(origin, step):
+                    self.best.offer(scores, evaluation, self.model_writer, first=False)
+                    losses.append(evaluation.as_loss(scores))
+                self.stopping.reset(self.ranking)
+                self.stopping.record(min(losses))
+        if not self.world.on_first((self.folder / files.START_SCORES_FILE).exists):
+            list(self._score_init())
+
+    def _score_contestants(self, origin: Path | None, step: int) -> Iterator[Scores]:
+        """Score INIT, the result so far and the latest weights. The model has those of each as it is yielded."""
+        yield from self._score_init()
+        result = self.world.on_first(_result_at, origin or self.folder, step)
+        if result:
+            with borrowed_weights(self.model.generator.network, read_weights(result).tensors):
+                yield self._score()
+        yield self._score()
+
+    def _score_init(self) -> Iterator[Scores]:
+        """Yield INIT's scores, if it still exists, while the model has its weights."""
+        network, values = self.model.generator.network, self._init_values()
+        if all(self.world.gather(values.keys() >= tensors_of(network).keys())):
+            with borrowed_weights(network, values):
+                self.world.on_first((scores := self._score()).save, self.folder / files.START_SCORES_FILE)
+                if self.stopping and self.previews_at(0):
+                    self.preview(0)
+                yield scores
+
+    def _inputs(self) -> Inputs:
+        return Inputs.read(self.folder, self.experiment.usage.config)
 
     def _init_values(self) -> dict[str, Tensor]:
         """Read the weights that G began with, or none if INIT is gone or has changed."""
         with suppress(UsageError):
             if self.run.init:
-                init, inputs = (
-                    read_weights(self.run.init),
-                    Inputs.read(self.folder, self.experiment.usage.config),
-                )
+                init, inputs = read_weights(self.run.init), self._inputs()
                 was_replaced = any(entry["input"] == INIT for entry in inputs.accepted)
                 if inputs.digests.get(INIT) == digest_of(init) and not was_replaced:
                     whole = completed(init, self.experiment)
@@ -216,3 +236,9 @@ class Outputs:
         if overview := self.previews.overview(sorted(path.parent.glob("step-*.png"))):
             with replacing(path.with_name("overview.png")) as file:
                 overview.save(file)
+
+
+def _result_at(run: Path, step: int) -> Path | None:
+    """Return a run's model file if it is whole, and the run has no checkpoint after `step`."""
+    is_latest = files.saved_checkpoints(run)[-1:] == [files.checkpoint_path(run, step)]
+    return run / MODEL_FILE if is_latest and is_whole(run / MODEL_FILE) else None

@@ -49,7 +49,7 @@ def report_scores(folder: Path, end: Scores, ranking: str | None, is_best: bool 
 
 
 def write_comparison(folder: Path, after: Image.Image) -> None:
-    """Put the preview of the run's start beside one of its result. A branch has no such preview."""
+    """Put the preview of the run's start beside one of its result. Without INIT, a branch has none."""
     try:
         before = Image.open(preview_path(folder, 0)).convert("RGB")
     except OSError:

@@ -27,10 +27,11 @@ class EarlyStopping:
         self.patience, self.gain, self.idle = patience, gain, idle
         self.waited = 0  # the steps since G's last update
         self.changed = False  # whether G has been updated since the last score
-        self.reset()
+        self.reset("")
 
-    def reset(self) -> None:
-        """Forget all scores, since later ones will be measured in another way, or in another run."""
+    def reset(self, ranking: str) -> None:
+        """Forget all scores. `ranking` is a digest of how later ones will be measured and ranked."""
+        self.ranking = ranking
         self.bar = math.inf  # the loss that the next improvement must get below
         self.failures = self.waited = 0
 
@@ -56,7 +57,7 @@ class EarlyStopping:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what checkpoints save."""
-        return {name: getattr(self, name) for name in ("bar", "failures", "waited", "changed")}
+        return {name: getattr(self, name) for name in ("ranking", "bar", "failures", "waited", "changed")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what a checkpoint saved."""
