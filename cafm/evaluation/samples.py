@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -82,9 +83,9 @@ class Samples(ABC):
 
     def subset(self, count: int, reduce: Callable[[Tensor], Tensor]) -> SampleBatch:
         """Load about `count` evenly spread samples, passed through `reduce`. Every rank gets the same."""
-        stride = math.ceil(self.count / count)
-        everything = self.read(Share(self.count, min(self.count, self.batch)))
-        parts = [SampleBatch(reduce(x[::stride]), None if y is None else y[::stride]) for x, y in everything]
+        stride, batch = math.ceil(self.count / count), min(self.count, self.batch)
+        batches = islice(self.read(Share(self.count, batch)), 0, None, math.ceil(stride / batch))
+        parts = [SampleBatch(reduce(x[::stride]), None if y is None else y[::stride]) for x, y in batches]
         labels = [part.labels for part in parts if part.labels is not None]
         return SampleBatch(torch.cat([part.x for part in parts]), torch.cat(labels) if labels else None)
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 SIDE, STRIDE = 4, 2
 MOST_AXES = 3  # further axes count as channels
 MOST_ROTATED = 1024  # larger windows are only scaled, since their covariance would be costly and unreliable
+MOST_ROWS = 1 << 20  # of more windows, a sample is measured, which bounds the memory
 LEAST_VARIANCE = 1e-4  # as a share of the mean variance
 
 
@@ -36,7 +37,9 @@ def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
 
     The axes are None, which stands for the values themselves, if there are more than MOST_ROTATED.
     """
-    rows = rows.double()
+    rows = rows[
+        :: math.ceil(len(rows) / MOST_ROWS) | 1
+    ].double()  # an odd stride reaches every column of a grid
     if rows.shape[1] > MOST_ROTATED:
         variances, axes = rows.var(0, correction=0), None
     else:

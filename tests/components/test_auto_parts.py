@@ -149,7 +149,15 @@ class InMemory(Samples):
         self.x, self.count, self.shape = x, len(x), tuple(x.shape[1:])
 
     def read(self, share):
-        yield SampleBatch(self.x)
+        return (SampleBatch(self.x[span.start : span.stop]) for span in share.spans())
+
+
+@pytest.mark.parametrize("batch", [1, 16, 256])
+def test_a_small_subset_of_a_large_reference_stays_small(batch):
+    reference = InMemory(torch.arange(20_000)[:, None])
+    reference.batch = batch
+    chosen = reference.subset(16, lambda x: x).x
+    assert 12 <= len(chosen) <= 20 and chosen.max() > 18_000
 
 
 def distances(real, *others):
