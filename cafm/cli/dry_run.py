@@ -57,6 +57,8 @@ def _check_run(experiment: Experiment, ranks: int, has_data: bool) -> str:
             f"data: {count}, {counted(info.classes, 'class')}; read a batch of {tuple(fields['x'].shape)}"
         )
         shape = tuple(experiment.data.round_trip(fields[:1]).shape[1:])
+        if info.buckets:  # the model draws squares, whatever this batch's shape
+            shape = (shape[0], *info.shape[1:])
         if evaluation := experiment.evaluation:
             lines.append(f"reference: {evaluation.check(shape, CPU, experiment.data.arrays)}")
         if experiment.execution.preview_every:

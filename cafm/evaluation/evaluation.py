@@ -76,6 +76,7 @@ class Evaluation:
 
     def check(self, shape: tuple[int, ...], device: torch.device, arrays: ArrayInfo | None = None) -> str:
         """Refuse a reference or an extractor that does not suit such samples. Return the reference's name."""
+        shape = self.reference.shape if isinstance(self.reference, Samples) else shape
         return self._scorer(shape, device, arrays=arrays).reference.name
 
     def reference_digest(self, shape: tuple[int, ...], arrays: ArrayInfo | None = None) -> str:
@@ -160,6 +161,8 @@ class Evaluation:
             f"`score` takes a model, as from cafm.load(RUN), not a {type(model).__name__}. "
             "For stored samples, use `score_data`.",
         )
+        if isinstance(self.reference, Samples) and model.any_size and model.draws_images:
+            model = model.with_size(*self.reference.shape[1:])  # a run's data may have another aspect ratio
         scorer = self._scorer(model.sample_shape, model.device, arrays=model.arrays)
         as_bytes = scorer.dtype == torch.uint8
         if self.own_conditions and not self.conditions:

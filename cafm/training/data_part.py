@@ -1,7 +1,11 @@
 """A part of a run's own data, as the reference that it is scored against."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -10,6 +14,7 @@ from torch import Tensor
 
 from cafm.core.contracts.data import AnyCondition, Cursor
 from cafm.core.contracts.options import ConditionerOptions, SourceOptions
+from cafm.data.buckets import nearest
 from cafm.evaluation import Evaluation
 from cafm.evaluation.cache import digest
 from cafm.evaluation.samples import SampleBatch, Samples
@@ -23,49 +28,74 @@ from cafm.utils.randomness import seeded
 
 REFERENCES_PER_SAMPLE = 4
 READ_AT_ONCE = 16
-SEARCHED = 200  # how many times `count` samples are read, at most, to find those of the model's aspect ratio
+LEAST_SAMPLES = 5  # that the nearest neighbours of precision and recall need
 
 
 def score_on_data(evaluation: Evaluation, data: Data) -> None:
     """Give an evaluation a part of the data as its reference, unless it has one, and as its source of captions."""
     part = DataPart(data, min(evaluation.reference_rows, REFERENCES_PER_SAMPLE * evaluation.samples))
-    needs_captions = ConditionerOptions(data.conditioner).takes_prompts and not data.conditioner.classes
+    options = ConditionerOptions(data.conditioner)
+    # With fields, the conditions come from the reference.
+    needs_captions = options.takes_prompts and not (data.conditioner.classes or options.fields)
     if not evaluation.reference or needs_captions:
         evaluation.own_conditions = part.conditions
     evaluation.reference = evaluation.reference or part
 
 
+@dataclass
+class _Group:
+    """The samples of one shape that have been read."""
+
+    conditions: list[AnyCondition] = field(default_factory=list)
+    digest: str = ""
+
+
 class DataPart(Samples):
     """The first `count` samples of the data, decoded if they are latents, and the conditions that they have.
 
-    Of several aspect ratios, it takes the one that the model draws. Every rank reads all, and keeps its share.
+    Of several aspect ratios, it takes the commonest. Every rank reads all, and keeps its share.
     """
 
     batch = READ_AT_ONCE
 
     def __init__(self, data: Data, count: int) -> None:
-        self.data, self.shape, self.arrays = data, tuple(data.info.shape), data.arrays
+        self.data, self.arrays = data, data.arrays
         self.wanted = min(count, data.info.count or count)
         self.name = f"a part of {SourceOptions(data.source).name or type(data.source).__name__}"
         self.labelled, self.class_names = bool(data.info.classes), data.info.class_names
 
     @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The shape of one decoded sample."""
+        info = self.data.info
+        if not info.buckets:
+            return tuple(info.shape)
+        return (info.shape[0], *info.buckets[int(nearest(info.buckets, *self._survey[0][-2:]))])
+
+    @property
     def count(self) -> int:  # type: ignore[override]
         """How many samples it has."""
-        return len(self._survey[0])
+        count = len(self._survey[1].conditions)
+        which = " of one shape" if self.data.info.buckets else ""
+        require(
+            count >= LEAST_SAMPLES,
+            f"Scores need {LEAST_SAMPLES} real samples{which}, but DATA has {count}. Add more, or set REFERENCE.",
+        )
+        return count
 
     def conditions(self, count: int) -> list[AnyCondition]:
         """Return `count` conditions: the classes, captions and fields of its samples, repeated if need be."""
-        found = self._survey[0]
+        found = self._survey[1].conditions
         return [found[i % len(found)] for i in range(count)]
 
     def digest(self) -> str:
         """Identify the samples by their content."""
-        return self._survey[1]
+        return self._survey[1].digest
 
     def read(self, share: Share) -> Iterator[SampleBatch]:
         """Yield the share's samples, as a perfect model would draw them."""
-        rows = enumerate(batch[i : i + 1] for batch in self._batches() for i in range(len(batch)))
+        batches = (batch for batch in self._batches() if batch["x"].shape[1:] == self._survey[0])
+        rows = enumerate(batch[i : i + 1] for batch in batches for i in range(len(batch)))
         chosen: list[TensorDict] = []
         for span in share.spans():
             if span:
@@ -75,33 +105,33 @@ class DataPart(Samples):
             yield SampleBatch(self._as_drawn(fields), fields.get("label", None))  # type: ignore[arg-type, attr-defined]
 
     @cached_property
-    def _survey(self) -> tuple[list[AnyCondition], str]:
-        """Read the samples once, for their conditions and a digest."""
-        conditioner, content = self.data.conditioner, ""
-        options = ConditionerOptions(conditioner)
-        key = "label" if conditioner.classes else "text" if options.takes_prompts else ""
-        conditions: list[AnyCondition] = []
+    def _survey(self) -> tuple[tuple[int, ...], _Group]:
+        """Read the samples once, and return the commonest shape in which they are stored, with its samples."""
+        groups: dict[tuple[int, ...], _Group] = defaultdict(_Group)
         for batch in self._batches():
-            content = digest(content, batch["x"], batch.get("label", None))
-            if options.fields:
-                conditions += with_fields(conditioner, None, batch)
-            else:
-                conditions += listed(batch[key]) if key in batch.keys() else conditioner.examples(len(batch))  # noqa: SIM118
-        require(len(conditions) > 4, f"{self.name} is too small to score against. Set REFERENCE.")
-        return conditions, content
+            group = groups[tuple(batch["x"].shape[1:])]
+            part = batch[: self.wanted - len(group.conditions)]
+            group.digest = digest(group.digest, part["x"], part.get("label", None))
+            group.conditions += self._conditions_of(part)
+            if len(group.conditions) == self.wanted:
+                break
+        return max(groups.items(), key=lambda item: len(item[1].conditions))
+
+    def _conditions_of(self, batch: TensorDict) -> Sequence[AnyCondition]:
+        conditioner = self.data.conditioner
+        options = ConditionerOptions(conditioner)
+        if options.fields:
+            return with_fields(conditioner, None, batch)
+        key = "label" if conditioner.classes else "text" if options.takes_prompts else ""
+        return listed(batch[key]) if key in batch.keys() else conditioner.examples(len(batch))  # noqa: SIM118
 
     def _batches(self) -> Iterator[TensorDict]:
-        missing = self.wanted
-        with closing(self.data.source.batches(Cursor(seed=0, batch=READ_AT_ONCE))) as batches:
-            for _ in range(SEARCHED * self.wanted // READ_AT_ONCE):
-                if self._has_usual_shape(batch := next(batches)):
-                    yield batch[:missing]
-                    if (missing := missing - len(batch)) <= 0:
-                        return
-
-    def _has_usual_shape(self, batch: TensorDict) -> bool:
-        sides = tuple(batch["x"].shape[-2:])
-        return not self.data.info.buckets or sides in (self.shape[-2:], self.data.shape[-2:])
+        """Read one epoch, if the data has any."""
+        info = self.data.info
+        size = 1 if info.buckets else READ_AT_ONCE  # a small bucket would fill a batch with repeats
+        with closing(self.data.source.batches(Cursor(seed=0, batch=size))) as batches:
+            for _ in range(math.ceil(info.count / size)) if info.count else itertools.count():
+                yield next(batches)
 
     @torch.no_grad()
     def _as_drawn(self, fields: TensorDict) -> Tensor:

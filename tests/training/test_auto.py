@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import cafm
 from cafm import UsageError
@@ -144,6 +145,25 @@ def test_pipelines_with_captions_latents_and_aspect_ratios(name, lora, tiny, pho
     run = cafm.train(FILE, overrides, tmp_path / "run")
     assert summary(run)["updates"]["generator"] and result(run) == min(scores(run).values())
     assert (run / "comparison.png").exists() and cafm.load(run).sample(None).isfinite().all()
+
+
+@pytest.mark.parametrize("latents", [False, True])
+def test_buckets_are_scored_at_the_commonest_ratio_without_repeats(latents, tiny, tmp_path):
+    random = np.random.default_rng(0)
+    for n, size in enumerate([(40, 120)] * 9 + [(120, 40)] * 5 + [(50, 50)]):
+        Image.fromarray(random.integers(256, size=(*size, 3), dtype=np.uint8)).save(tmp_path / f"{n}.png")
+        (tmp_path / f"{n}.txt").write_text(f"photo {n}")
+    packing = ["--size=32", "--buckets", "--workers=1", *[f"--pipeline={tiny('sd3')}"] * latents]
+    assert main(["pack", str(tmp_path), f"{tmp_path}/shards", *packing]) == 0
+    overrides = [f"INIT={tiny('sd3')}", f"DATA={tmp_path}/shards", *SMALL, NO_PICTURES, "Shards.workers=0"]
+    overrides += ["STEPS=1", "BATCH=1", "Evaluation.samples=6", "Scheduler.steps=1"]
+    part = experiment_for(FILE, *overrides).evaluation.reference
+    assert part.shape == (3, 16, 64) and sorted(part.conditions(part.count)) == [
+        f"photo {n}" for n in range(9)
+    ]
+    assert main(["check", f"--gin={FILE}", *(f"--set={setting}" for setting in overrides)]) == 0
+    stored = json.loads((cafm.train(FILE, overrides, tmp_path / "run") / "scores.json").read_text())
+    assert stored["reference"]["count"] == 9 and stored["protocol"]["shape"] == [4, 2, 8]
 
 
 @pytest.mark.slow
