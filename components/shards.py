@@ -17,8 +17,9 @@ from cafm.data.batches import CorruptionCounter, Feed, collate
 from cafm.data.buckets import Size, bucket_sizes, nearest
 from cafm.data.digest import content_digest, stream_identities
 from cafm.data.fields import for_bucket, parse_requests
-from cafm.data.index import Index, local_index
+from cafm.data.index import Index
 from cafm.data.indexed import IndexedBatches
+from cafm.data.local_index import local_index
 from cafm.data.locate import BUILT_IN, Location, locate
 from cafm.data.probe import Probe, Wishes
 from cafm.data.records import Record
@@ -173,7 +174,7 @@ class Shards:
     def _index(self) -> Index:
         if self._location.remote:
             return RemoteIndex(self._location.shards, self.cache)
-        return local_index(self._location.shards, in_memory=self.name in BUILT_IN)
+        return local_index(self._location.shards, self.workers, in_memory=self.name in BUILT_IN)
 
     @cached_property
     def _sizes(self) -> list[Size]:

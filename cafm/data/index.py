@@ -5,14 +5,12 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import BytesIO
-from pathlib import Path
 from typing import IO, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from cafm.data.checksums import Checksum, read_checksum
-from cafm.data.locate import open_shard
 from cafm.data.manifest import Shard
 from cafm.data.records import (
     PAYLOADS,
@@ -25,10 +23,8 @@ from cafm.data.records import (
     usable,
 )
 from cafm.data.samples import has_caption, label_of, measured_size, stated_size, unless_corrupt
-from cafm.data.storage.background import map_in_threads
 from cafm.data.tars import END, Member, read_members, reporting_damage
 from cafm.utils.errors import UsageError
-from cafm.utils.files import CacheEntry, file_version
 from cafm.utils.urls import shown
 
 CACHE_FOLDER = "index-v4"
@@ -79,12 +75,6 @@ class Index:
     def sizes(self) -> np.ndarray:
         """Return each image's height and width, as (samples, 2); zeros for an unreadable one."""
         return np.concatenate(map_shards(ShardIndex.sizes, self.shards))
-
-
-def local_index(shards: Sequence[Shard], in_memory: bool = False) -> Index:
-    """Index shards on a disk, or load their index from the cache."""
-    ends_only = is_large(Path(shard.name).stat().st_size for shard in shards)
-    return Index(map_shards(lambda shard: LocalShardIndex(shard, ends_only, in_memory), shards))
 
 
 def is_large(sizes: Iterable[int]) -> bool:
@@ -143,52 +133,6 @@ class ShardIndex(ABC):
         return UsageError(f"The shard {self.name} changed after it was opened. Start again.")
 
 
-class LocalShardIndex(ShardIndex):
-    """A shard on a disk. A compressed one can be scanned, but its samples are read only `in_memory`."""
-
-    def __init__(self, shard: Shard, ends_only: bool, in_memory: bool) -> None:
-        self.shard, self.ends_only, self.content = shard, ends_only, None
-        self.version = file_version(Path(shard.name).stat())
-        if in_memory:
-            with open_shard(shard) as file:
-                self.content = file.read()
-        super().__init__(shard, *self._load())
-
-    def __getitem__(self, number: int) -> Record:
-        return self.parse(self._read(start, end) for start, end in self.ranges(number))
-
-    def _load(self) -> tuple[str, np.ndarray]:
-        """Return the shard's checksum and its spans."""
-        found = self._cached("ends" if self.ends_only else "whole", self._scan)
-        return found[:CHECKSUM_BYTES].hex(), np.frombuffer(found, SPAN, offset=CHECKSUM_BYTES)
-
-    def _cached(self, purpose: str, compute: Callable[[], bytes]) -> bytes:
-        entry = CacheEntry(CACHE_FOLDER, purpose, [Path(self.shard.name).resolve()])
-        return entry.load() or entry.store(compute())
-
-    def _scan(self) -> bytes:
-        with open_shard(self.shard) as file:
-            checksum, spans = scan(file, self.shard.name, self.ends_only)
-        return bytes.fromhex(checksum) + spans.tobytes()
-
-    def _read(self, start: int, end: int) -> bytes:
-        if self.content:
-            return self.content[start:end]
-        name = self.shard.name
-        try:
-            with open(name, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
-                if (version := file_version(os.fstat(file.fileno()))) != self.version:
-                    # A shard that was only touched, or copied again, stops no run.
-                    checksum, spans = self._load()
-                    if checksum != self.checksum or not np.array_equal(spans, self.spans):
-                        raise self._changed()
-                    self.version = version
-                file.seek(start)
-                return file.read(end - start)
-        except OSError as error:
-            raise UsageError(f"The shard {name} can no longer be read: {error.strerror}.") from error
-
-
 def scan(file: IO[bytes], name: str, ends_only: bool) -> tuple[str, np.ndarray]:
     """Return a shard's checksum and the spans of its samples. `ends_only` skips the middle of large files."""
     try:
@@ -234,10 +178,12 @@ def _spans(records: Iterable[Record]) -> Iterator[tuple[int, int, bool, int, boo
         yield start, end, start == first.start, *description
 
 
-def map_shards(work: Callable[[A], B], shards: Sequence[A], threads: int = 1) -> list[B]:
+def map_shards(
+    work: Callable[[A], B], shards: Sequence[A], mapper: Callable[..., Iterable[B]] = map
+) -> list[B]:
     """Apply `work` to each shard. Each rank starts at another, and finds the others' results in the cache."""
     first = len(shards) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
-    done = map_in_threads(work, [*shards[first:], *shards[:first]], threads)
+    done = mapper(work, [*shards[first:], *shards[:first]])
     quiet = not log.isEnabledFor(logging.INFO)
     results = list(tqdm(done, "indexing", len(shards), unit="shard", delay=2, leave=False, disable=quiet))
     return results[len(shards) - first :] + results[: len(shards) - first]

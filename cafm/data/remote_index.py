@@ -11,7 +11,8 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from cafm.data.digest import stream_identities
-from cafm.data.index import CACHE_FOLDER, Index, LocalShardIndex, ShardIndex, is_large, map_shards
+from cafm.data.index import CACHE_FOLDER, Index, ShardIndex, is_large, map_shards
+from cafm.data.local_index import LocalShardIndex
 from cafm.data.manifest import Shard
 from cafm.data.records import Record
 from cafm.data.storage.background import map_in_threads
@@ -19,7 +20,7 @@ from cafm.data.storage.cache import RemoteShard, ShardCache
 from cafm.data.storage.download import copy_remote
 from cafm.data.storage.pieces import Piece, fetch_pieces
 from cafm.data.storage.routes import Routes
-from cafm.data.stored_index import Scan, address_of_index, read_index
+from cafm.data.stored_index import Scan, stored_scans
 from cafm.utils.errors import UsageError
 from cafm.utils.files import CacheEntry
 from cafm.utils.urls import is_remote, shown
@@ -47,9 +48,9 @@ class RemoteIndex(Index):
         def opened(shard: Shard) -> ShardIndex:
             if shard in identities:
                 return RemoteShardIndex(shard, identities[shard], self.large, cache, stored.pop(shard, None))
-            return LocalShardIndex(shard, self.large, in_memory=False)
+            return LocalShardIndex(shard, self.large)
 
-        super().__init__(map_shards(opened, shards, SCAN_THREADS))
+        super().__init__(map_shards(opened, shards, partial(map_in_threads, threads=SCAN_THREADS)))
 
     def records(self, numbers: Iterable[int]) -> Iterator[Record]:
         return _records(map(self.find, numbers)) if self.large else super().records(numbers)
@@ -186,13 +187,7 @@ def _stored_scans(identities: dict[Shard, RemoteShard]) -> dict[Shard, bytes]:
     """Read the stored index of the packed shards that this machine has not indexed yet."""
     packed = [shard for shard in identities if shard.checksum]
     stream_identities(packed)  # refuses a replaced shard among those that it probes
-    by_address = defaultdict(list)
-    for shard in packed:
-        if not _entry(identities[shard], "remote").path.exists():
-            by_address[address_of_index(shard)].append(shard)
-    return {
-        s: found for address, shards in by_address.items() for s, found in read_index(address, shards).items()
-    }
+    return stored_scans([shard for shard in packed if not _entry(identities[shard], "remote").path.exists()])
 
 
 def _entry(remote: RemoteShard, purpose: str) -> CacheEntry:

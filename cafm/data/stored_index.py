@@ -1,14 +1,17 @@
-"""The index of a remote shard, and `index.zip`, in which `cafm pack` stores it beside large data.
+"""The index of a shard with its CRCs, and `index.zip`, in which `cafm pack` stores it beside large data.
 
-Without that file, each machine must download all shards once to find their samples.
+Without that file, each machine must scan all shards once to find their samples, and download remote ones for it.
 """
 
 import logging
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from io import BytesIO
+from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -19,7 +22,7 @@ from cafm.data.manifest import Shard
 from cafm.data.storage.download import open_remote
 from cafm.data.storage.retries import NotServed
 from cafm.utils.files import replacing
-from cafm.utils.urls import split_query
+from cafm.utils.urls import is_remote, split_query
 
 NAME = "index.zip"
 VERSION = "1"  # the folder in the archive, which holds a `Scan` under each shard's checksum
@@ -65,7 +68,7 @@ def write_index(folder: Path, shards: Sequence[Shard]) -> None:
     small = not is_large(shard.bytes or 0 for shard in shards)
     if small or not shards[0].checksum or (folder / NAME).exists():
         return
-    with replacing(folder / NAME) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with replacing(folder / NAME) as path, zipfile.ZipFile(path, "w") as archive:
 
         def add(shard: Shard) -> None:
             with (folder / shard.name).open("rb") as file:
@@ -73,21 +76,35 @@ def write_index(folder: Path, shards: Sequence[Shard]) -> None:
             undated = zipfile.ZipInfo(f"{VERSION}/{shard.checksum}")
             archive.writestr(undated, data, zipfile.ZIP_DEFLATED)
 
-        map_shards(add, shards)
+        map_shards(add, list({shard.checksum: shard for shard in shards}.values()))
 
 
 def address_of_index(shard: Shard) -> str:
-    """Return where the index of a remote shard would be, with the shard's access token."""
+    """Return where the stored index of a shard would be, with the shard's access token."""
+    if not is_remote(shard.name):
+        return str(Path(shard.name).with_name(NAME))
     address, query = split_query(shard.name)
     return f"{address.rpartition('/')[0]}/{NAME}{query}"
 
 
-def read_index(address: str, shards: Sequence[Shard]) -> dict[Shard, bytes]:
-    """Return the scans that the file holds of these shards. Any that are missing can be made again."""
+def stored_scans(shards: Sequence[Shard]) -> dict[Shard, bytes]:
+    """Return the scans that the packs of these shards have stored. Any that are missing can be made again."""
+    by_address = defaultdict(list)
+    for shard in shards:
+        if shard.checksum:
+            by_address[address_of_index(shard)].append(shard)
+    return {
+        shard: found
+        for address, its in by_address.items()
+        for shard, found in _read_index(address, its).items()
+    }
+
+
+def _read_index(address: str, shards: Sequence[Shard]) -> dict[Shard, bytes]:
     try:
-        with open_remote(address) as file:
-            data = b"".join(iter(lambda: file.read(1 << 20) if file.raw.position < MAX_BYTES else b"", b""))
-    except NotServed:
+        with open_remote(address) if is_remote(address) else Path(address).open("rb") as file:
+            data = b"".join(islice(iter(partial(file.read, 1 << 20), b""), MAX_BYTES >> 20))
+    except (NotServed, OSError):
         return {}
     found = {}
     with suppress(zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError, RuntimeError):
@@ -99,7 +116,7 @@ def read_index(address: str, shards: Sequence[Shard]) -> dict[Shard, bytes]:
                     found[shard] = archive.read(entry)
     if len(found) < len(shards):
         log.warning(
-            "%s is damaged, or of other shards or a newer cafm, so the shards are downloaded to index them.",
+            "%s is damaged, or of other shards or a newer cafm, so all shards are read to index them.",
             split_query(address)[0],
         )
     return found

@@ -15,8 +15,18 @@ from PIL import Image
 import cafm
 from cafm import UsageError
 from cafm.core.contracts.data import Cursor, DataInfo
-from cafm.data import index, indexed
-from tests.data.helpers import encoded, everything, flat, numbered_png, read, shards, write_shards, write_tar
+from cafm.data import indexed, local_index
+from tests.data.helpers import (
+    encoded,
+    everything,
+    flat,
+    numbered_png,
+    pack,
+    read,
+    shards,
+    write_shards,
+    write_tar,
+)
 
 
 @pytest.fixture
@@ -65,12 +75,36 @@ def test_a_workers_error_stays_a_short_message(folder, monkeypatch):
 def test_the_index_is_cached_outside_the_folder_and_follows_changes(folder, monkeypatch):
     assert shards(folder).info.count == 30 and len(list(folder.iterdir())) == 3
     with monkeypatch.context() as patch:
-        patch.delattr(index, "open_shard")  # which any scan needs
+        patch.delattr(local_index, "open_shard")  # which any scan needs
         assert shards(folder).info.count == 30
     write_shards(folder, [12, 20, 3])  # of another size, since a file system's clock may not have moved
     assert shards(folder).info.count == 35
     monkeypatch.setenv("CAFM_CACHE", str(folder / "000.tar" / "unwritable"))
     assert shards(folder).info.count == 35
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_processes_build_the_same_index_and_report_damage(folder, large, monkeypatch):
+    expected = shards(folder).info, read(shards(folder), 9)
+    monkeypatch.setenv("CAFM_CACHE", str(folder / "000.tar" / "unwritable"))
+    scan, parent = local_index.scan, os.getpid()
+    monkeypatch.setattr(local_index, "scan", lambda *given: scan(*given) if os.getpid() != parent else None)
+    source = shards(folder, workers=2)
+    assert (source.info, read(source, 9)) == expected
+    (folder / "001.tar").write_bytes((folder / "001.tar").read_bytes()[:3000])
+    with pytest.raises(UsageError, match=r"001\.tar is cut"):
+        everything(folder, workers=2)
+
+
+def test_a_large_pack_is_opened_by_its_stored_index(folder, large, monkeypatch, tmp_path_factory):
+    out = tmp_path_factory.mktemp("pack")
+    assert pack(folder, out, "--size=8", "--shard-size=8") == 0
+    with monkeypatch.context() as patch:
+        patch.delattr(local_index, "scan")
+        found = shards(out).info, read(shards(out), 9)
+    (out / "index.zip").unlink()
+    monkeypatch.setenv("CAFM_CACHE", str(tmp_path_factory.mktemp("cache")))
+    assert (shards(out).info, read(shards(out), 9)) == found
 
 
 def test_shards_from_the_stock_writer(tmp_path):

@@ -28,11 +28,14 @@ from cafm.cli.bench.measure import in_turns, machine, seconds
 from cafm.core.contracts.data import Cursor
 from cafm.core.registry import make
 from cafm.data import indexed
+from cafm.data.checksums import Checksum, checksum_header
 from cafm.data.manifest import NAME, Manifest, Shard
 from cafm.data.npy import array_bytes
+from cafm.data.stored_index import write_index
 from cafm.data.tars import END, write_record
 from cafm.utils.errors import import_extra
 from cafm.utils.precision import CPU
+from cafm.utils.threads import available_cores
 
 BATCH = 64
 # Runs a command, and prints its CPU time and peak memory. This small parent is needed, because a child's
@@ -84,8 +87,9 @@ def describe(result: dict[str, Any]) -> str:
         )
         lines.append(f"  from a server: stock WebDataset {rates['stock']:,.0f}; {ways}")
     lines.append(
-        "{samples:,} samples: indexed once in {first_seconds:.1f} s of CPU; then the first batch takes "
-        "{start_seconds:.2f} s, or {resume_seconds:.2f} s on resuming".format(**result["index"])
+        "first batch of {samples:,} new samples: {packed_seconds:.1f} s if packed, else {first_seconds:.1f} s of CPU, "
+        "or {parallel_seconds:.1f} s in {workers} processes; later {start_seconds:.2f} s, or {resume_seconds:.2f} s "
+        "on resuming".format(**result["index"])
     )
     for found in result["pack"]:
         lines.append(
@@ -128,29 +132,38 @@ def _reading(
 
 
 def _starting(folder: Path, count: int) -> dict[str, float]:
-    """The CPU seconds to build the index, and then the seconds until the first batch, also on resuming.
+    """The seconds until the first batch: on shards that are new to the cache, and then again, also on resuming.
 
     The shards are hard links to one file, which saves disk space but none of the work.
     """
     log.info("Indexing")
-    per_shard = min(count, 1000)
-    first = write_shard(folder / "0.tar", [{"npy": array_bytes(np.zeros((3, 4, 4), np.uint8))}], per_shard)
-    shards = math.ceil(count / per_shard)
-    for number in range(1, shards):
-        (folder / f"{number}.tar").hardlink_to(first)
+    per_shard, checksum = min(count, 1000), Checksum()
+    payloads = [{"npy": array_bytes(np.zeros((3, 4, 4), np.uint8))}]
+    first = write_shard(folder / "0.tar", payloads, per_shard)
+    first.write_bytes(checksum_header(checksum) + first.read_bytes())
+    names = [f"{number}.tar" for number in range(math.ceil(count / per_shard))]
+    for name in names[1:]:
+        (folder / name).hardlink_to(first)
 
-    def first_batch(step: int) -> float:
+    def first_batch(cache: str, workers: int = 1, step: int = 0) -> float:
         def work() -> None:
-            source = make("Shards", path=str(folder), workers=1)
+            source = make("Shards", path=str(folder), workers=workers)
             with closing(source.batches(Cursor(0, 256, step))) as batches:
                 next(batches)
 
-        return seconds(work, CPU)
+        with mock.patch.dict(os.environ, CAFM_CACHE=str(folder / cache)):
+            return seconds(work, CPU)
 
-    start = time.process_time()
-    first_batch(0)
-    times = {"first_seconds": time.process_time() - start, "start_seconds": first_batch(0)}
-    return {"samples": shards * per_shard, **times, "resume_seconds": first_batch(1_234_567)}
+    start, workers = time.process_time(), min(8, available_cores())
+    first_batch("alone")
+    times = {"first_seconds": time.process_time() - start, "start_seconds": first_batch("alone")}
+    times["resume_seconds"] = first_batch("alone", step=1_234_567)
+    times["parallel_seconds"] = first_batch("parallel", workers)
+    shards = [Shard(name, per_shard, first.stat().st_size, str(checksum)) for name in names]
+    Manifest((3, 4, 4), list("0123456789"), shards=shards).write(folder / NAME)
+    write_index(folder, shards)
+    times["packed_seconds"] = first_batch("packed")
+    return {"samples": len(names) * per_shard, "workers": workers, **times}
 
 
 def _packing(folder: Path, kind: str, photo: bytes, count: int) -> dict[str, Any]:

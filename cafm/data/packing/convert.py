@@ -1,14 +1,10 @@
 """Decoding, cropping and encoding items on all cores, in order and with bounded memory."""
 
 import json
-import signal
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,17 +15,13 @@ from cafm.data.fields import Request, blaming, conform, decode_value, for_bucket
 from cafm.data.npy import array_bytes, require_finite
 from cafm.data.packing.items import Decode, Item, read_and_hash
 from cafm.data.ranges import Scaling
-from cafm.data.workers import init_worker
-from cafm.utils.errors import Unreadable, UsageError
+from cafm.utils.errors import Unreadable
 
-CHUNK = 16  # items that a worker gets at once
 MAY_HAVE_FRAMES = frozenset({"gif", "tif", "tiff", "webp", "png"})
 SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "png": {"format": "PNG", "compress_level": 1},
     "jpg": {"format": "JPEG", "quality": 95, "subsampling": 0},
 }
-
-T = TypeVar("T")
 
 
 class Converted(NamedTuple):
@@ -93,30 +85,3 @@ class Converter:
         if self.buckets:
             members["json"] = json.dumps({"height": x.shape[1], "width": x.shape[2]}).encode()
         return members | {f"{name}.npy": array_bytes(value) for name, value in fields.items()}
-
-
-def parallel_map(work: Callable[[Item], T], items: Iterable[Item], workers: int) -> Generator[T, None, None]:
-    """Yield `work(item)` for each item in order. Unlike `Executor.map`, it holds only a few at a time."""
-    if workers == 1:
-        yield from map(work, items)
-        return
-    remaining = iter(items)
-    pool = ProcessPoolExecutor(workers, initializer=_start_worker)
-    running: Iterable[T] = ()
-    try:
-        while block := list(islice(remaining, 2 * workers * CHUNK)):
-            queued = pool.map(work, block, chunksize=CHUNK)  # keeps the workers busy meanwhile
-            yield from running
-            running = queued
-        yield from running
-    except BrokenProcessPool:
-        raise UsageError(
-            "A worker was killed, probably for lack of memory. Repeat the command with fewer --workers."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _start_worker() -> None:
-    init_worker()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a broken pool stops its other workers with it

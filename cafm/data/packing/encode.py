@@ -10,10 +10,11 @@ import torch
 
 from cafm.core.contracts.data import Codec
 from cafm.data.npy import array_bytes, read_array
-from cafm.data.packing.convert import CHUNK, Converted
+from cafm.data.packing.convert import Converted
 from cafm.data.packing.items import Item
 from cafm.data.samples import features_bytes
 from cafm.data.text import plain_text
+from cafm.data.workers import CHUNK
 
 
 def encode(samples: Iterator[Converted], codec: Codec | None, conditioner: Any) -> Iterator[Converted]:

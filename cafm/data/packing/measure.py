@@ -9,9 +9,9 @@ import numpy as np
 from tqdm import tqdm
 
 from cafm.data import images
-from cafm.data.packing.convert import parallel_map
 from cafm.data.packing.items import Decode, Item, read_item
 from cafm.data.ranges import BYTES, FULL, Range, Scaling, ValueStats, kind_of
+from cafm.data.workers import parallel_map
 from cafm.utils.errors import Unreadable, UsageError
 
 MAY_HAVE_HIGH_DEPTH = frozenset(

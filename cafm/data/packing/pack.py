@@ -17,7 +17,7 @@ from cafm.data.checksums import Checksum, checksum_header
 from cafm.data.locate import locate
 from cafm.data.manifest import NAME, Manifest, Shard
 from cafm.data.packing.classes import number_classes
-from cafm.data.packing.convert import Converted, Converter, parallel_map
+from cafm.data.packing.convert import Converted, Converter
 from cafm.data.packing.encode import caption_bytes, encode
 from cafm.data.packing.items import Item, ItemSource, PackingOrder, read_and_hash
 from cafm.data.packing.options import Options
@@ -29,6 +29,7 @@ from cafm.data.signatures import signature_of
 from cafm.data.stored_index import write_index
 from cafm.data.streams import stream_records
 from cafm.data.tars import END, write_record
+from cafm.data.workers import parallel_map
 from cafm.utils.errors import UsageError, require
 from cafm.utils.files import json_digest
 from cafm.utils.threads import available_cores
