@@ -1,6 +1,10 @@
 """Refuses combinations of components that would run but mean nothing."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from cafm.core.blocks import likely_blocks
 from cafm.core.contracts.options import (
@@ -13,6 +17,7 @@ from cafm.core.contracts.options import (
 )
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.training.settings import Run
+from cafm.training.stateful import step_components
 from cafm.utils.errors import UsageError, require
 from cafm.utils.precision import CPU
 
@@ -24,6 +29,7 @@ def check_combination(experiment: "Experiment") -> None:
     """Require the objective, the schedule, the times, the networks and the data to fit each other."""
     run, networks = experiment.run, [network for _, network in experiment.networks]
     _check_players(experiment)
+    _check_own_parameters(experiment)
     if experiment.execution.recompute and not any(map(likely_blocks, networks)):
         raise UsageError(
             "Execution.recompute works on a network's blocks, and none were found. List them in a method `repeated()`."
@@ -76,6 +82,34 @@ def _check_players(experiment: "Experiment") -> None:
         DISCRIMINATOR in models or not (run.discriminator or run.discriminator_init),
         f"{objective} has no discriminator, so Run.discriminator and Run.discriminator_init must be None.",
     )
+
+
+def _check_own_parameters(experiment: "Experiment") -> None:
+    """Refuse trainable parameters that belong to no player.
+
+    Training them instead would ruin a pretrained network in a loss, which would learn to report no error.
+    """
+    built = (*experiment.models.values(), *(network for _, network in experiment.networks))
+    known = {parameter for model in built for parameter in model.parameters()}
+    for part in reversed(step_components(experiment)):  # so that the innermost holder is named
+        for name, parameter in _held_parameters(part):
+            require(
+                parameter in known or not parameter.requires_grad,
+                f"No optimizer would train the parameter {name} of {type(part).__name__}. If it is pretrained, freeze "
+                "it with requires_grad_(False). If it should learn, move it into G's or D's network.",
+            )
+
+
+def _held_parameters(component: Any) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield a component's parameters, also those of modules among its attributes, in lists or in dictionaries."""
+    if isinstance(component, nn.Module):
+        yield from component.named_parameters()
+    for name, attribute in getattr(component, "__dict__", {}).items():
+        for value in tree_leaves(attribute):
+            if isinstance(value, nn.Module):
+                yield from value.named_parameters(name)
+            elif isinstance(value, nn.Parameter):
+                yield name, value
 
 
 def _check_times(run: Run) -> None:

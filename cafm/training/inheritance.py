@@ -11,7 +11,7 @@ from cafm.config.syntax import Binding, Key, Macro, Reference, as_lists
 from cafm.core.contracts import SUPPLIED
 from cafm.core.contracts.options import ComponentOptions, ConditionerOptions, NetworkOptions, SamplerOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
-from cafm.core.registry import component_of, find_stored, options_of, spec_for, spec_of
+from cafm.core.registry import component_of, find, find_stored, options_of, spec_for, spec_of
 from cafm.core.stored import StoredModel
 from cafm.data.locate import BUILT_IN
 from cafm.models.families import verify
@@ -38,7 +38,9 @@ def keep_inferred(config: Config, saved: Config) -> None:
     config.import_modules()
     for name in {key.name for key in saved.bindings} | saved.references:
         for parameter, earlier in options_of(name).added.items():
-            if (key := Key("", name, parameter)) not in config.bindings:
+            key = Key("", name, parameter)
+            # A subclass inherits `added`, but may have another constructor.
+            if key not in config.bindings and parameter in find(name).parameters:
                 value = saved.get(key) if key in saved.bindings else earlier
                 config.update([Binding(key, value, "the run's folder", included=True)])
     for key, binding in saved.bindings.items():

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from cafm.core.blocks import likely_blocks, listed_blocks
 from cafm.core.contracts.data import Conditioner
-from cafm.core.contracts.options import ConditionerOptions
+from cafm.core.contracts.options import ConditionerOptions, StateOptions
 from cafm.core.contracts.training import GENERATOR, Batch
 from cafm.core.state_dicts import allocate, cast
 from cafm.derivatives import attention
@@ -24,6 +24,7 @@ from cafm.parallel.layout import ranks_in_a_copy
 from cafm.training.checkpoints import FILE_BYTES
 from cafm.training.costs import parameter_count
 from cafm.training.experiment import Experiment
+from cafm.training.stateful import training_components
 from cafm.utils.precision import CPU, autocast, storage_type
 
 RANKS_PER_NODE = 8
@@ -33,7 +34,7 @@ REAL_BATCH = 8  # networks that already hold their weights are run for real, on 
 class Memory(NamedTuple):
     """The bytes of tensors on one device. A GPU's own context and the allocator's slack come on top."""
 
-    state: float  # weights, gradients, optimizer moments and the EMA
+    state: float  # weights, gradients, optimizer moments, the EMA, and what components keep
     activations: float
 
     def __str__(self) -> str:
@@ -57,10 +58,12 @@ def estimate_storage(experiment: Experiment, ranks: int) -> Storage:
     """Estimate the host memory and the disk that checkpoints and model files need."""
     size = storage_type(experiment.run.precision).itemsize
     frozen = sum(parameter_count(entry.model) for entry in experiment.frozen.values())
-    checkpoint = size * (_persistent_values(experiment) - frozen)
+    checkpoint: float = size * (_persistent_values(experiment) - frozen)
     model = size * parameter_count(experiment.models[GENERATOR])
-    share = checkpoint / ranks
-    host = min(ranks, RANKS_PER_NODE) * (share + 2 * min(share, FILE_BYTES)) + model
+    share, own = checkpoint / ranks, _components_bytes(experiment, ranks)
+    # Serialising a rank's own state holds three copies of it.
+    host = min(ranks, RANKS_PER_NODE) * (share + 2 * min(share, FILE_BYTES) + 3 * own) + model
+    checkpoint += _components_bytes(experiment, ranks, saved=True)
     model_files = 2 if experiment.evaluation and experiment.evaluation.every else 1
     # A new checkpoint is whole before the oldest is removed, and is larger than a model file's next version.
     return Storage(host, checkpoint, (experiment.execution.keep + 1) * checkpoint + model_files * model)
@@ -79,7 +82,8 @@ def estimate(experiment: Experiment, ranks: int) -> Memory:
     else:  # DDP keeps a buffer for every player's gradients
         state = kept + (sum(counts) if ranks > 1 else max(counts))
     base = experiment.lora.base_bytes if experiment.lora else 0  # whole on every device
-    return Memory(state * size + base, _activations(experiment, experiment.micro_batch(ranks), sharded))
+    state = state * size + base + _components_bytes(experiment, ranks)
+    return Memory(state, _activations(experiment, experiment.micro_batch(ranks), sharded))
 
 
 def example_condition(conditioner: Conditioner, count: int, device: torch.device) -> TensorDict:
@@ -97,6 +101,21 @@ def _persistent_values(experiment: Experiment) -> int:
         state_size = experiment.optimizers[player].state_size
         total += sum(p.numel() + (state_size(p) if p.requires_grad else 0) for p in model.parameters())
     return total + sum(map(parameter_count, experiment.separate_frozen.values()))
+
+
+def _components_bytes(experiment: Experiment, ranks: int, saved: bool = False) -> float:
+    """Add up the state that components declare, such as a buffer of samples: on one device, or `saved` by all."""
+    parts = map(StateOptions, training_components(experiment).values())
+    declared = [
+        (part.state_bytes, ranks if saved and part.per_rank else 1) for part in parts if part.state_bytes
+    ]
+    if not declared:
+        return 0
+    run, data, count = experiment.run, experiment.data, experiment.micro_batch(ranks)
+    x = torch.empty(count, *data.shape, dtype=storage_type(run.precision), device="meta")
+    t, target = run.draw_times(count, CPU)
+    batch = Batch(x, x, t, example_condition(data.conditioner, count, CPU), target)
+    return sum(copies * state_bytes(batch, data.batch // ranks // count) for state_bytes, copies in declared)
 
 
 def _gathered_at_once(model: nn.Module, recompute: bool) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from cafm.core.contracts.options import StateOptions
-from cafm.core.registry import spec_of, written
+from cafm.core.registry import SETTINGS, spec_of, written
 from cafm.utils import nested
 from cafm.utils.errors import UsageError, require
 
@@ -24,21 +24,36 @@ def is_adaptive(component: Any) -> bool:
     return bool(StateOptions(component).observe or StateOptions(component).state_dict)
 
 
+def training_components(experiment: "Experiment") -> dict[str, Any]:
+    """Return the components that take part in training, named by their places, such as "Run.schedule:Adaptive".
+
+    Each comes before those among its arguments.
+    """
+    run, data = experiment.run, experiment.data
+    roots = {"Run": run, "Data": data, "Data.conditioner": data.conditioner}
+    roots |= {f"{player}/Optimizer": settings for player, settings in experiment.optimizers.items()}
+    found: dict[str, Any] = {}
+    for place, component in (entry for root in roots.items() for entry in _walk(*root)):
+        name = f"{place}:{spec_of(component).name}"
+        while name in found:  # twice in one list
+            name += "+"
+        found[name] = component
+    return found
+
+
+def step_components(experiment: "Experiment") -> list[Any]:
+    """Return those that compute a step. The others read or encode data, or only hold settings."""
+    found = training_components(experiment).values()
+    return [part for part in found if spec_of(part).kind not in (SETTINGS, "source", *ENCODERS)]
+
+
 class StatefulComponents:
-    """The components that train, named by their places in the run, such as "Run.schedule:Adaptive"."""
+    """Those of the `training_components` that observe the run, or keep state."""
 
     def __init__(self, experiment: "Experiment") -> None:
-        run, data = experiment.run, experiment.data
-        roots = {"Run": run, "Data": data, "Data.conditioner": data.conditioner}
-        roots |= {f"{player}/Optimizer": settings for player, settings in experiment.optimizers.items()}
-        found: dict[str, Any] = {}
-        for place, component in (entry for root in roots.items() for entry in _walk(*root)):
-            name = f"{place}:{spec_of(component).name}"
-            while name in found:  # twice in one list
-                name += "+"
-            found[name] = component
+        found, objective = training_components(experiment), experiment.run.objective
         self.observers = [observe for part in found.values() if (observe := StateOptions(part).observe)]
-        self.stateful = {name: part for name, part in found.items() if _keeps_state(part)}
+        self.stateful = {name: part for name, part in found.items() if _keeps_state(part, objective)}
         for name, part in found.items():
             options, title = StateOptions(part), spec_of(part).name
             require(
@@ -50,8 +65,6 @@ class StatefulComponents:
                 f"{title} observes the run, so it needs state_dict and load_state_dict to resume. "
                 "If it remembers nothing, return {} from the first.",
             )
-            if isinstance(part, nn.Module) and spec_of(part).kind not in ENCODERS:
-                _warn_of_weights(part, experiment)
         # Serialising now also refuses a state that cannot be saved, long before the first checkpoint.
         self.initial = {name: _digests(part, part.state_dict()) for name, part in self.stateful.items()}
 
@@ -102,16 +115,6 @@ def _digests(component: Any, state: Any) -> dict[Any, str]:
         raise UsageError(f"The state of {spec_of(component).name} cannot be saved. {error.message}") from None
 
 
-def _warn_of_weights(component: nn.Module, experiment: "Experiment") -> None:
-    """Say that a component's own parameters stay as they are. That is right for a pretrained network."""
-    built = {parameter for _, network in experiment.networks for parameter in network.parameters()}
-    if own := [name for name, p in component.named_parameters() if p.requires_grad and p not in built]:
-        logger.warning(
-            f"Warning: no optimizer trains the parameters of {spec_of(component).name}, such as {own[0]}. "
-            "Freeze them, or make them part of a player's model."
-        )
-
-
 def _walk(place: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yield a component and all those among its arguments, apart from what only samples and scores."""
     if isinstance(value, list | tuple):
@@ -123,8 +126,8 @@ def _walk(place: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _walk(f"{place}.{name}", argument)
 
 
-def _keeps_state(component: Any) -> bool:
+def _keeps_state(component: Any, objective: Any) -> bool:
     if getattr(type(component), "state_dict", None) is nn.Module.state_dict:
-        # An objective's tensors are saved beside the weights, and an encoder's are pretrained.
-        return spec_of(component).kind not in ("objective", *ENCODERS)
+        # The tensors of the run's objective are saved beside the weights, and an encoder's are pretrained.
+        return component is not objective and spec_of(component).kind not in ENCODERS
     return bool(StateOptions(component).state_dict)

@@ -24,7 +24,7 @@ from cafm.training.meter import Meter
 from cafm.training.output_change import watch_output
 from cafm.training.player import Player, flattened
 from cafm.training.start import fill_frozen, fill_networks, fill_unsaved
-from cafm.training.stateful import StatefulComponents
+from cafm.training.stateful import StatefulComponents, step_components
 from cafm.utils.errors import UsageError
 from cafm.utils.precision import autocast, storage_type, tensor_cores
 from cafm.utils.randomness import reseed
@@ -59,6 +59,9 @@ class Trainer:
         for module in (*models.values(), self.run.objective):
             if isinstance(module, nn.Module):
                 cast(module, self.dtype).to(world.device)
+        for part in step_components(experiment):
+            if isinstance(part, nn.Module):
+                part.to(world.device)
         if resuming:
             fill_unsaved(experiment)
         else:

@@ -66,6 +66,10 @@ class Replay:
         self.size = sum(_bytes_of(stored) for _, stored in self.buffer)
         self.turn = state["turn"] if self.buffer else 0  # a branch may have raised `reuse` from 1
 
+    def state_bytes(self, batch: Batch, micro_batches: int) -> float:
+        each = _bytes_of(Candidates(batch.x, batch.t, batch.condition, batch.x, batch.x, batch.x))
+        return min(self.batches * micro_batches * each, max(self.limit, each)) if self.reuse > 1 else 0
+
     def _store(self, candidates: Candidates) -> None:
         self.buffer.append((self.turn, candidates))
         oldest = self.turn - (self.batches - 1) * self.reuse
@@ -75,6 +79,5 @@ class Replay:
 
 
 def _bytes_of(candidates: Candidates) -> int:
-    return sum(
-        part.nbytes for part in (*candidates, *candidates.condition.values()) if isinstance(part, Tensor)
-    )
+    condition = candidates.condition.values(include_nested=True)
+    return sum(part.nbytes for part in (*candidates, *condition) if isinstance(part, Tensor))

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import cafm
 from cafm import UsageError
 from cafm.cli import main
 from cafm.models.files import read_weights
 from cafm.training.logs import read_metrics
+from cafm.training.memory import estimate, estimate_storage
 from tests.helpers import SHORT, assert_identical, experiment_for, final_state, trainer_for
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
 
@@ -97,6 +99,19 @@ def test_it_resumes_exactly_with_micro_batches(settings, tmp_path):
     assert_identical(*map(final_state, runs))
     assert_identical(*(read_weights(run).tensors for run in runs))
     assert scores(runs[0]) == scores(runs[1])
+
+
+@pytest.mark.parametrize("limit", ["Replay.batches=9", "Replay.megabytes=0.5", "Replay.reuse=1"])
+def test_check_counts_the_replay_buffer(settings, limit, tmp_path):
+    overrides = [*settings, NO_PICTURES, "BATCH=32", "MICRO_BATCH=8", "Gated.advantage=5", "STEPS=40", limit]
+    (checkpoint,) = (cafm.train(FILE, overrides, tmp_path) / "checkpoints").iterdir()
+    held = sum(tensor.nbytes for tensor in load_file(checkpoint / "state/rank-00000.safetensors").values())
+    written = sum(file.stat().st_size for file in checkpoint.rglob("*.safetensors"))
+    full, without = (experiment_for(FILE, *overrides, *more) for more in ([], ["Replay.reuse=1"]))
+    assert estimate_storage(full, 1).checkpoint == pytest.approx(written, rel=0.1)
+    on_two = estimate_storage(full, 2).checkpoint - estimate_storage(without, 2).checkpoint
+    assert on_two == pytest.approx(held * (2 if "megabytes" in limit else 1), rel=0.05)
+    assert estimate(full, 1).state - estimate(without, 1).state == pytest.approx(held, rel=0.05)
 
 
 @pytest.mark.parametrize("rate", [1e-1, 10])

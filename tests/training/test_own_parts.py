@@ -184,6 +184,36 @@ def test_an_optimizer_that_needs_other_state_starts_afresh_in_a_branch(
     assert {float(t.max()) for name, t in state.items() if "/step" in name} == {6}
 
 
+@pytest.fixture
+def with_modules(tmp_path):
+    file = tmp_path / "modules.gin"
+    file.write_text("import tests.training.module_parts\ninclude 'gin/toy/cafm.gin'\nAlternating.ratio=1")
+    return file
+
+
+@pytest.mark.parametrize(("name", "parameter"), [("Projected", "head.weight"), ("Listed", "heads.weight")])
+def test_parameters_that_no_optimizer_would_train_are_refused(with_modules, name, parameter):
+    with pytest.raises(UsageError, match=f"No optimizer would train the parameter {parameter} of {name}"):
+        experiment_for(with_modules, *RUN, f"CAFM.regularizers=[@{name}()]")
+
+
+def test_a_frozen_module_in_a_regularizer_resumes_exactly(with_modules, tmp_path):
+    frozen = ["CAFM.regularizers=[@Projected()]", "Projected.frozen=True"]
+    cafm.train(with_modules, [*RUN, *frozen], tmp_path / "run")
+    before = component_state(tmp_path / "run")
+    cafm.train(with_modules, [*RUN, *frozen, "STEPS=14"], tmp_path / "run")
+    torch.testing.assert_close(component_state(tmp_path / "run"), before, rtol=0, atol=0)
+    assert [list(state) for state in before.values()] == [["head.weight", "head.bias"]]
+
+
+def test_the_buffers_of_an_objective_inside_another_are_saved(with_modules, tmp_path):
+    with_modules.write_text(
+        with_modules.read_text() + "\nRun.objective=@Replay()\nReplay.objective=@Counting()"
+    )
+    run = resumed_and_unbroken(with_modules, [], tmp_path)
+    assert component_state(run)["Run.objective.objective:Counting"]["calls"] == 12
+
+
 def test_a_checkpoint_of_version_2_still_resumes(tmp_path):
     run = shutil.copytree(FIXTURES / "run_v2", tmp_path / "run")
     before = component_state(run)

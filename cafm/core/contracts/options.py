@@ -49,12 +49,15 @@ class StateOptions(ComponentOptions):
     state_dict(), load_state_dict(state): give and restore what checkpoints save of it. The state may nest
         dictionaries, lists, tuples, numbers, text, tensors and arrays.
     per_rank: whether its state belongs to one rank's data, and so starts afresh on another number of ranks.
+    state_bytes(batch, micro_batches): the most bytes that its state holds on a device, for `cafm check`. `batch`
+        has the shapes of a micro-batch, of which a device takes `micro_batches` in each step.
     """
 
     observe: Method = None
     state_dict: Method = None
     load_state_dict: Method = None
     per_rank: bool = False
+    state_bytes: Method = None
 
 
 class InterpolantOptions(ComponentOptions):
