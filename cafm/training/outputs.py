@@ -171,9 +171,9 @@ class Outputs:
     def _score_contestants(self, origin: Path | None, step: int) -> Iterator[Scores]:
         """Score INIT, the result so far and the latest weights. The model has those of each as it is yielded."""
         yield from self._score_init()
-        result = self.world.on_first(_result_at, origin or self.folder, step)
-        if result:
-            with borrowed_weights(self.model.generator.network, read_weights(result).tensors):
+        run = origin or self.folder
+        if self.world.on_first(_has_result_at, run, step):
+            with borrowed_weights(self.model.generator.network, read_weights(run / MODEL_FILE).tensors):
                 yield self._score()
         yield self._score()
 
@@ -238,7 +238,7 @@ class Outputs:
                 overview.save(file)
 
 
-def _result_at(run: Path, step: int) -> Path | None:
-    """Return a run's model file if it is whole, and the run has no checkpoint after `step`."""
+def _has_result_at(run: Path, step: int) -> bool:
+    """Whether a run's model file is whole, and belongs to the checkpoint of `step`."""
     is_latest = files.saved_checkpoints(run)[-1:] == [files.checkpoint_path(run, step)]
-    return run / MODEL_FILE if is_latest and is_whole(run / MODEL_FILE) else None
+    return is_latest and is_whole(run / MODEL_FILE)

@@ -85,6 +85,7 @@ def _answer_for_the_driver():
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(..., device=) then copies through the dispatcher
     torch.cuda._lazy_init = lambda: None
     torch.cuda.manual_seed = lambda seed: None
+    torch.cuda.get_rng_state = torch.cuda.set_rng_state = lambda *_: None
     torch.cuda.is_bf16_supported = lambda *_, **__: True
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     torch.utils.checkpoint.get_device_states = lambda *_: ([], [])

@@ -9,7 +9,7 @@ import cafm
 from cafm.models.files import read_weights
 from cafm.training.outputs import Outputs
 from cafm.training.trainer import Trainer
-from tests.helpers import assert_identical, final_state
+from tests.helpers import FIXTURES, assert_identical, final_state
 from tests.training.test_auto import FILE, NO_PICTURES, init, result, scores, settings, summary  # noqa: F401
 
 STOPS = ["EarlyStopping.gain=0.9", "EarlyStopping.patience=2"]  # after its second score
@@ -85,3 +85,12 @@ def test_a_damaged_best_model_does_not_replace_the_result(improved, init, overri
     (improved / "summary.json").unlink()
     cafm.train(FILE, overrides, improved)
     assert_identical(read_weights(improved).tensors, read_weights(init).tensors)
+
+
+def test_the_stored_summary_of_a_stopped_run_marks_it_complete(improved, overrides, caplog):
+    stored = FIXTURES / "summary-stopped.json"
+    assert summary(improved).keys() == json.loads(stored.read_text()).keys()
+    shutil.copy(stored, improved / "summary.json")
+    with caplog.at_level("INFO", "cafm"):
+        cafm.train(FILE, overrides, improved)
+    assert "is complete" in caplog.text and (improved / "summary.json").read_bytes() == stored.read_bytes()
