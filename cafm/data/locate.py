@@ -150,7 +150,7 @@ def _names(part: str) -> list[str]:
     except ValueError:
         raise UsageError(f"The braces in {shown(part)} do not pair up.") from None
     require(len(names) <= MAX_SHARDS, f"{shown(part)} names more than the limit of {MAX_SHARDS:,} shards.")
-    if is_remote(part) and not is_url(part):
+    if is_remote(part):
         forget_listings(names[0])
     return names
 

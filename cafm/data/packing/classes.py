@@ -9,12 +9,14 @@ from pathlib import Path
 
 from cafm.data.samples import class_number
 from cafm.data.text import plain_text
-from cafm.utils.errors import UsageError, require, suggest
+from cafm.utils.errors import UsageError, abridged, require, suggest
 from cafm.utils.files import read_text
 from cafm.utils.imagenet import imagenet_synsets
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", "?"})
 HEADINGS = frozenset({"name", "names", "class", "classes", "class_name", "label", "labels", "category"})
+FRACTION = re.compile(r"-?\d*[.,]\d+(e[+-]?\d+)?")
+MAX_FRACTIONS = 20  # that may be the names of classes, such as grades or doses
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ def number_classes(
     named = set(clean.values())
     if numbered and choice is None and not all_numbers:
         _require_distinct(named)
+        _require_no_measurements(named)
     listed = _read_names(Path(choice), named) if choice not in (None, "sorted") else list(known)
     # Numbers keep their values, unless the user's file lists them as the names of classes.
     listed_as_names = not known and named <= set(listed)
@@ -77,6 +80,16 @@ def _require_distinct(names: Collection[str]) -> None:
         require(plain not in MISSING, f"The label {name!r} seems to stand for a missing one. {remedy}")
         first = spellings.setdefault(plain, name)
         require(first == name, f"The labels {first!r} and {name!r} seem to be one class. {remedy}")
+
+
+def _require_no_measurements(names: Collection[str]) -> None:
+    """Refuse the targets of a regression, each of which would become a class."""
+    fractions = sorted(filter(FRACTION.fullmatch, names))
+    if len(fractions) > max(MAX_FRACTIONS, len(names) / 2):
+        raise UsageError(
+            f"The labels look like measurements, not classes: {abridged(fractions, 3)}. Leave them out with "
+            "--classes none, pass them on with --fields, or take each for a class with --classes sorted."
+        )
 
 
 def _read_names(path: Path, labels: Collection[str]) -> list[str]:

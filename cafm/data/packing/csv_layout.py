@@ -38,7 +38,14 @@ class CsvLayout:
     def rows(self) -> Iterator[Row]:
         """Yield the rows of data, each with a cell for every column."""
         for line, cells in _rows(self.path, self.delimiter):
-            if line < self.first_line or cells == self.header:  # joined files repeat their header
+            if line < self.first_line:
+                continue
+            if cells == self.header:  # joined files repeat their header
+                require(
+                    not all(map(readings, cells)),
+                    f"{self.path}, line {line}, equals the header, but may be data. Give the columns names "
+                    "that are no numbers. If the first row is data too, add --header no.",
+                )
                 continue
             if len(cells) > len(self.names):
                 raise UsageError(

@@ -1,6 +1,6 @@
 """Copies a remote source of images, arrays or tables to the disk, where it is opened as a local one."""
 
-from contextlib import suppress
+import logging
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -14,10 +14,12 @@ from cafm.data.records import TABLE_SUFFIXES
 from cafm.data.storage.background import map_in_threads
 from cafm.data.storage.download import copy_remote, status_of
 from cafm.data.storage.filesystems import require_readable
-from cafm.data.storage.listing import WILDCARD, entries_of, files_below
+from cafm.data.storage.listing import WILDCARD, entries_of, files_below, forget_listings
 from cafm.data.storage.retries import NotServed
 from cafm.utils.errors import UsageError, require
 from cafm.utils.urls import is_remote, is_url, split_query
+
+log = logging.getLogger(__name__)
 
 
 def is_remote_file(source: str) -> bool:
@@ -29,13 +31,17 @@ def is_remote_file(source: str) -> bool:
 def download_file(address: str, folder: Path) -> Path:
     """Copy an array or a table into `folder`, with the file of its labels if there is one beside it."""
     require_readable(address)
+    forget_listings(address)
     (location, query), name = split_query(address), file_name(address)
     path = folder / (Path(unquote(name)).name if is_url(address) else name)
     _download(address, path)
     if is_array_file(path) and labels_name(name) != name:
         labels = location.removesuffix(name) + labels_name(name) + query
-        with suppress(NotServed):
+        try:
             status_of(labels)
+        except NotServed as error:  # a signature may hold for one file only
+            log.warning("No file of labels is used: %s", error.message)
+        else:
             _download(labels, path.with_name(labels_name(path.name)))
     return path
 
@@ -47,6 +53,7 @@ def list_remote_folder(source: str) -> list[str]:
     if not is_remote(source) or is_url(source) or is_pattern or is_shard(name) or name == NAME:
         return []
     require_readable(source)
+    forget_listings(source)
     entries = entries_of(source.rstrip("/"))
     if any(map(is_shard, entries)) and (NAME in entries or not any(map(_is_picture, entries))):
         return []

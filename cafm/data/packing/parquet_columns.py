@@ -58,7 +58,7 @@ def choose_columns(schema: Any, name: str, options: Options, fields: Sequence[st
 
     fields = tuple(named(field, "--fields") for field in fields)
     holding_files = [column for column, kind in types.items() if _holds_files(kind) and column not in fields]
-    usual = [column.lower() for column in holding_files if column.lower() in IMAGE_NAMES]
+    usual = [word for word in IMAGE_NAMES if word in map(str.lower, holding_files)]
     image = choose("image", options.image_column, usual, holding_files)
     if not image or not _holds_files(types[image]):
         raise UsageError(

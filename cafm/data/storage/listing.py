@@ -5,13 +5,15 @@ from collections.abc import Iterable
 
 from cafm.data.storage.filesystems import filesystem
 from cafm.data.storage.retries import retrying
+from cafm.utils.urls import is_url
 
 WILDCARD = re.compile(r"[*?[]")
 
 
 def forget_listings(address: str) -> None:
     """Make a store's client ask again. It would report the sizes and versions that it once listed for ever."""
-    retrying(address, lambda: filesystem(address)[0].invalidate_cache())
+    if not is_url(address):
+        retrying(address, lambda: filesystem(address)[0].invalidate_cache())
 
 
 def entries_of(folder: str) -> list[str]:

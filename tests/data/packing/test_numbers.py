@@ -45,6 +45,7 @@ REFUSED = {
     "a,label\n1,0.5\n2,0.7\n": "--label-column none",
     "1 200 300\n2 100 400\n": "spaces between its cells",
     "0\n1.5\n2.0\n": "--header yes",  # a Series of pandas
+    "0,1\n1,1\n0,1\n": "line 3, equals the header",
     "a,b\n": "no rows",
     "": "is empty",
 }

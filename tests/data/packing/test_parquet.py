@@ -54,6 +54,14 @@ def test_folders_patterns_and_stores_give_one_pack(store, tmp_path, monkeypatch)
     assert len(digests) == 1 and rows(tmp_path / "0") == [(n,) for n in range(10)]
 
 
+def test_the_column_image_outranks_one_that_is_named_after_a_format(tmp_path):
+    assert (
+        pack(write(tmp_path / "a.parquet", png=stored([7]), image=stored([1])), tmp_path / "out", "--size=8")
+        == 0
+    )
+    assert rows(tmp_path / "out") == [(1,)]
+
+
 def test_columns_are_chosen_by_name_or_on_request(tmp_path, capsys):
     names = {"fine": list("abc"), "coarse": list("xy")}
     columns = {"photo": [numbered_png(n) for n in range(3)], "sketch": stored([7, 8, 9]), "id": [1, 2, 3]}

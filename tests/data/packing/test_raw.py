@@ -103,3 +103,13 @@ def test_damaged_statistics_are_refused(tmp_path, change):
     (tmp_path / "out/manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(cafm.UsageError, match="is damaged"):
         everything(tmp_path / "out")
+
+
+def test_the_targets_of_a_regression_do_not_become_classes(tmp_path, capsys):
+    x, y = np.split(np.random.default_rng(0).normal(size=(30, 4)), [3], axis=1)
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    assert pack(tmp_path / "a.npz", tmp_path / "out") == 2 and "measurements" in capsys.readouterr().err
+    assert pack(tmp_path / "a.npz", tmp_path / "out", "--classes=none", "--fields", "y") == 0
+    np.savez(tmp_path / "a.npz", x=x, y=np.arange(30) % 3 + 0.5)
+    assert pack(tmp_path / "a.npz", tmp_path / "doses") == 0
+    assert shards(tmp_path / "doses").info.class_names == ("0.5", "1.5", "2.5")

@@ -26,11 +26,19 @@ def test_a_folder_of_images_in_a_store_gives_the_local_pack(store, tmp_path):
     assert not (tmp_path / "remote" / ".packing").exists()
 
 
-def test_an_array_on_a_server_brings_its_labels(server, tmp_path):
+def test_a_folder_is_listed_again_within_one_process(store, tmp_path):
+    for count in (2, 3):
+        photos = write_files(tmp_path / "photos", {f"cat/{n}.png": numbered_png(n) for n in range(count)})
+        assert packed(store.upload(photos), tmp_path / f"out{count}", "--size=8").count == count
+
+
+def test_an_array_on_a_server_brings_its_labels(server, tmp_path, capsys):
     (tmp_path / "signed").mkdir()
     np.save(tmp_path / "signed/a_images.npy", np.arange(256, dtype=np.uint8).reshape(4, 8, 8))
     address = f"{server.url}/signed/a_images.npy?key=1"
     assert packed(address, tmp_path / "plain").classes == 0
+    said = capsys.readouterr().err
+    assert "No file of labels is used" in said and "key=1" not in said
     np.save(tmp_path / "signed/a_labels.npy", [0, 1, 2, 1])
     assert packed(address, tmp_path / "remote") == packed(
         tmp_path / "signed/a_images.npy", tmp_path / "local"
