@@ -11,6 +11,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import pytest
 import torch
 
 from cafm.config.config import Config
@@ -20,6 +21,7 @@ from cafm.training import checkpoints
 from cafm.training.checkpoints import Checkpoints
 from cafm.training.experiment import assemble
 from cafm.training.folder import checkpoint_path
+from cafm.training.logs import read_metrics
 from cafm.training.restore import restore
 from cafm.training.trainer import Trainer
 from tests.data.helpers import numbers_in
@@ -75,6 +77,15 @@ def saved_state(folder):
     trainer = Trainer(assemble(config, resumed=config), World(CPU), resuming=True)
     restore(trainer, checkpoint_path(folder, Checkpoints(folder, World(CPU), keep=1).latest().step))
     return trainer.state()
+
+
+def assert_close(folder, reference):
+    torch.testing.assert_close(saved_state(folder), saved_state(reference), rtol=1e-9, atol=1e-9)
+    for ours, theirs in zip(*(read_metrics(f / "metrics.jsonl") for f in (folder, reference)), strict=True):
+        names = [name for name, value in theirs.items() if name != "images_per_second" and value is not None]
+        assert [ours[name] for name in names] == pytest.approx(
+            [theirs[name] for name in names], rel=1e-6, abs=1e-9
+        )
 
 
 def _arrange_fault(rank, place, step, fault):

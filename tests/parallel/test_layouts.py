@@ -13,7 +13,7 @@ from cafm.training.costs import can_compile, parameter_count
 from cafm.training.logs import read_metrics
 from cafm.training.memory import estimate_storage
 from tests.helpers import ON_DIGITS, SHORT, SHORT_CAFM, experiment_for, randomized
-from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
+from tests.parallel.launch import assert_close, finish, free_port, on_loopback, start
 
 CAFM = "gin/small/cafm.gin"
 # With β₁ above 0 the first moments hold every step's gradients. Clipping acts at some steps.
@@ -62,15 +62,6 @@ def run(tmp_path_factory):
 
 def on_two_ranks(run, recipe, layout, recompute, size):
     return run(recipe, f"PARALLEL={layout}", f"Execution.recompute={recompute}", f"MICRO_BATCH={size}")
-
-
-def assert_close(folder, reference):
-    torch.testing.assert_close(saved_state(folder), saved_state(reference), rtol=1e-9, atol=1e-9)
-    for ours, theirs in zip(*(read_metrics(f / "metrics.jsonl") for f in (folder, reference)), strict=True):
-        names = [name for name, value in theirs.items() if name != "images_per_second" and value is not None]
-        assert [ours[name] for name in names] == pytest.approx(
-            [theirs[name] for name in names], rel=1e-6, abs=1e-9
-        )
 
 
 @pytest.fixture(scope="module")
