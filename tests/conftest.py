@@ -5,16 +5,16 @@ import pytest
 import torch
 
 from tests.gaussians import mixture  # noqa: F401
-from tests.pipelines import tiny  # noqa: F401
+from tests.pipelines import (
+    tiny,  # noqa: F401
+    tiny_pipeline,  # noqa: F401
+)
 from tests.pretrained import (
     inception_weights,  # noqa: F401
     tiny_dinov2,  # noqa: F401
     tiny_vae,  # noqa: F401
 )
-from tests.zimage import (
-    photos,  # noqa: F401
-    tiny_pipeline,  # noqa: F401
-)
+from tests.zimage import photos  # noqa: F401
 
 
 def pytest_runtest_setup(item):

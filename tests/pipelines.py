@@ -5,10 +5,15 @@ import functools
 import pytest
 import torch
 
+from cafm.cli import main
 from cafm.models.pipelines import describe
-from tests.zimage import TEMPLATE
+from tests.pretrained import vae
+from tests.zimage import TEMPLATE, save_pipeline
 
 NAMES = ["ddpm", "sdxl", "sd3", "flux", "flux2", "klein", "qwen", "sana"]
+FILE = "gin/diffusers.gin"
+QUICK = ["Shards.workers=0", "BATCH=2", "MICRO_BATCH=2", "Execution.preview_every=None"]
+TURNS = ["STEPS=2", "WARMUP=0", "Alternating.ratio=1"]
 DYNAMIC = {"use_dynamic_shifting": True, "base_image_seq_len": 2, "max_image_seq_len": 16}
 LANGUAGE = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
 LANGUAGE |= {"vocab_size": 260, "head_dim": 4}
@@ -46,17 +51,6 @@ def t5(width):
 
     config = transformers.T5Config(vocab_size=260, d_model=width, d_kv=4, d_ff=8, num_layers=1, num_heads=1)
     return transformers.T5EncoderModel(config)
-
-
-def vae(kind="AutoencoderKL", depth=4, **options):
-    import diffusers
-
-    blocks = {
-        "down_block_types": ("DownEncoderBlock2D",) * depth,
-        "up_block_types": ("UpDecoderBlock2D",) * depth,
-    }
-    sizes = {"block_out_channels": (4,) * depth, "norm_num_groups": 2, "layers_per_block": 1}
-    return getattr(diffusers, kind)(**blocks, **sizes, **options)
 
 
 def ddpm(diffusers, transformers):
@@ -199,6 +193,8 @@ def save_tiny(name, folder, **options):
     import transformers
 
     with torch.random.fork_rng([]):
+        if name == "zimage":
+            return save_pipeline(folder)
         torch.manual_seed(0)
         globals()[name](diffusers, transformers, **options).save_pretrained(folder)
     return folder
@@ -208,6 +204,19 @@ def save_tiny(name, folder, **options):
 def tiny(tmp_path_factory):
     """`tiny(name)` is the folder of that family's pipeline."""
     return functools.cache(lambda name: save_tiny(name, tmp_path_factory.mktemp(name) / "pipeline"))
+
+
+@pytest.fixture(scope="session")
+def tiny_pipeline(tiny):
+    return tiny("zimage")
+
+
+def packed(name, folder, photos, out, size=32, encode_captions=True):
+    """Pack as the manual says, and return the settings of a very short run of `FILE` on the result."""
+    encoded = [] if name == "ddpm" else [f"--pipeline={folder}", *["--encode-captions"] * encode_captions]
+    assert main(["pack", str(photos), str(out), f"--size={size}", "--workers=1", *encoded]) == 0
+    steps = "Euler.steps=2" if name == "zimage" else "Scheduler.steps=2"
+    return [f"DATA={out}", f"INIT={folder}", *QUICK, steps]
 
 
 def tiny_arguments(tiny):

@@ -4,6 +4,17 @@ import pytest
 import torch
 
 
+def vae(kind="AutoencoderKL", depth=4, width=4, groups=2, **options):
+    import diffusers
+
+    blocks = {
+        "down_block_types": ("DownEncoderBlock2D",) * depth,
+        "up_block_types": ("UpDecoderBlock2D",) * depth,
+    }
+    sizes = {"block_out_channels": (width,) * depth, "norm_num_groups": groups, "layers_per_block": 1}
+    return getattr(diffusers, kind)(**blocks, **sizes, **options)
+
+
 @pytest.fixture(scope="session")
 def inception_weights(tmp_path_factory):
     """Random weights in torch-fidelity's format, scaled so that the signal reaches the last layer."""
@@ -33,14 +44,7 @@ def tiny_dinov2(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_vae(tmp_path_factory):
     """The folder of a random autoencoder with stride 2."""
-    from diffusers import AutoencoderKL
-
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        AutoencoderKL(
-            block_out_channels=(8, 8),
-            down_block_types=("DownEncoderBlock2D",) * 2,
-            up_block_types=("UpDecoderBlock2D",) * 2,
-            norm_num_groups=4,
-        ).save_pretrained(folder := tmp_path_factory.mktemp("pipeline") / "vae")
+        vae(depth=2, width=8, groups=4).save_pretrained(folder := tmp_path_factory.mktemp("pipeline") / "vae")
     return folder

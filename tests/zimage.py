@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from tests.helpers import randomized
+from tests.pretrained import vae
 
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -33,31 +34,19 @@ def save_pipeline(folder, seed=0):
     sizes = {"hidden_size": 12, "intermediate_size": 16, "num_hidden_layers": 3, "head_dim": 4}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     encoder = transformers.Qwen3Model(transformers.Qwen3Config(vocab_size=len(tokenizer), **sizes, **heads))
-    vae = diffusers.AutoencoderKL(
-        block_out_channels=(4,) * 4,
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-        norm_num_groups=2,
-        scaling_factor=0.7,
-        shift_factor=0.2,
-    )
+    autoencoder = vae(scaling_factor=0.7, shift_factor=0.2)
     transformer = diffusers.ZImageTransformer2DModel(
         **{"in_channels": 4, "dim": 16, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2},
         **{"cap_feat_dim": 12, "axes_dims": [4, 2, 2], "axes_lens": [640, 32, 32]},
     )
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0)
     pipeline = diffusers.ZImagePipeline(
-        scheduler, vae, randomized(encoder), tokenizer, randomized(transformer)
+        scheduler, autoencoder, randomized(encoder), tokenizer, randomized(transformer)
     )
     pipeline.save_pretrained(folder)
     (folder / "transformer" / "diffusion_pytorch_model.safetensors").unlink()
     transformer.save_pretrained(folder / "transformer", max_shard_size="600KB")
     return folder
-
-
-@pytest.fixture(scope="session")
-def tiny_pipeline(tmp_path_factory):
-    return save_pipeline(tmp_path_factory.mktemp("zimage") / "pipeline")
 
 
 @pytest.fixture(scope="session")

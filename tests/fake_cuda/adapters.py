@@ -24,7 +24,7 @@ from cafm.parallel.world import World
 from cafm.training.experiment import assemble
 from cafm.training.memory import estimate, estimate_storage
 from cafm.training.trainer import Trainer
-from tests import pipelines, zimage
+from tests import pipelines
 from tests.fake_cuda.device import CUDA, FakeGPU
 from tests.fake_cuda.rehearse import Undropped
 
@@ -38,7 +38,7 @@ FULL_VAE = {"block_out_channels": [128, 256, 512, 512], "latent_channels": 16, "
 
 def full_size_start(name, folder):
     """A tiny pipeline with the configuration of the real one, and weights that have shapes only."""
-    zimage.save_pipeline(folder) if name == "zimage" else pipelines.save_tiny(name, folder)
+    pipelines.save_tiny(name, folder)
     architecture, released, _ = MODELS[name]
     with torch.device("meta"):
         getattr(diffusers, architecture)(**released).save_config(folder / "transformer")

@@ -11,7 +11,7 @@ from cafm.cli import main
 from cafm.utils.randomness import seeded
 from tests.helpers import CPU, experiment_for, relative_error
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
-from tests.pipelines import NAMES
+from tests.pipelines import FILE, NAMES, QUICK, TURNS, packed
 from tests.stock_pipelines import (
     PROMPTS,
     assert_export_draws_alike,
@@ -23,9 +23,6 @@ from tests.stock_pipelines import (
 )
 
 HEIGHT, WIDTH = 32, 64
-FILE = "gin/diffusers.gin"
-QUICK = ["Shards.workers=0", "BATCH=2", "MICRO_BATCH=2", "Execution.preview_every=None", "Scheduler.steps=2"]
-TURNS = ["STEPS=2", "WARMUP=0", "Alternating.ratio=1"]
 
 
 def slow_except(*quick):
@@ -92,13 +89,6 @@ def test_velocities_are_the_pipelines(name, tiny, monkeypatch):
     assert relative_error(model.velocity(x, t, None if name == "ddpm" else PROMPTS), output) < 1e-5
 
 
-def packed(name, folder, photos, out, *options):
-    """Pack as the manual says, and return the settings of a very short run on the result."""
-    encoded = [] if name == "ddpm" else [f"--pipeline={folder}", "--encode-captions"]
-    assert main(["pack", str(photos), str(out), "--size=32", "--workers=1", *encoded, *options]) == 0
-    return [f"DATA={out}", f"INIT={folder}", *QUICK]
-
-
 @pytest.mark.parametrize("name", slow_except("flux"))
 def test_a_family_packs_trains_scores_and_exports(name, tiny, photos, tmp_path, monkeypatch, capsys):
     quick = [*packed(name, tiny(name), photos, tmp_path / "shards"), "Optimizer.rate=1e-2"]
@@ -147,7 +137,14 @@ def test_two_sharded_ranks_with_checkpointing_equal_one_plain_process(tiny, phot
     runs = []
     for name in (name for name in NAMES if name != "klein"):
         own = {"ddpm": ["Execution.preview_every=3"], "sdxl": []}.get(name, ["PipelinePrompts.length=48"])
-        settings = [f"DATA={tmp_path}/shards", f"INIT={tiny(name)}", *QUICK, *exact, *own]
+        settings = [
+            f"DATA={tmp_path}/shards",
+            f"INIT={tiny(name)}",
+            *QUICK,
+            "Scheduler.steps=2",
+            *exact,
+            *own,
+        ]
         runs.append((FILE, settings, tmp_path / name))
     finish(start(runs, on_loopback(free_port())))
 

@@ -18,41 +18,19 @@ from cafm.derivatives.staged import prepare
 from cafm.models.adapters import adaptable_layers, add_adapters, attach_base
 from cafm.models.files import read_weights
 from cafm.training.costs import can_compile
-from tests.components.families.test_diffusers import PROMPTS, assert_same_pictures, drawn_by, noise_of
 from tests.helpers import labels, randomized, relative_error
-from tests.pipelines import NAMES
+from tests.pipelines import FILE, NAMES, TURNS, packed
+from tests.stock_pipelines import PROMPTS, assert_same_pictures, drawn_by, noise_of
 
 EVERY = [
     name if name == "flux" else pytest.param(name, marks=pytest.mark.slow) for name in (*NAMES, "zimage")
 ]
 
 
-@pytest.fixture
-def folder(name, tiny, request):
-    return request.getfixturevalue("tiny_pipeline") if name == "zimage" else tiny(name)
-
-
 def trained(name, folder, photos, tmp_path, *more):
     """gin/diffusers.gin as it ships, but short, and at a rate that changes the pictures."""
-    packing = [] if name == "ddpm" else [f"--pipeline={folder}", "--encode-captions"]
-    assert main(["pack", str(photos), f"{tmp_path}/shards", "--size=32", "--workers=1", *packing]) == 0
-    settings = [
-        f"INIT={folder}",
-        f"DATA={tmp_path}/shards",
-        "Shards.workers=0",
-        "LORA=2",
-        "BATCH=1",
-        "STEPS=2",
-    ]
-    settings += [
-        "WARMUP=0",
-        "Alternating.ratio=1",
-        "generator/Optimizer.rate=0.3",
-        "Run.ema=0",
-        "Execution.previews=1",
-    ]
-    steps = "Euler.steps=2" if name == "zimage" else "Scheduler.steps=2"
-    return cafm.train("gin/diffusers.gin", [*settings, steps, *more], tmp_path / "run")
+    settings = [*packed(name, folder, photos, tmp_path / "shards"), *TURNS, "LORA=2", "BATCH=1"]
+    return cafm.train(FILE, [*settings, "generator/Optimizer.rate=0.3", "Run.ema=0", *more], tmp_path / "run")
 
 
 def exported(run, format, capsys):
@@ -72,8 +50,8 @@ def exported(run, format, capsys):
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_both_exports_draw_what_cafm_draws(name, folder, photos, tmp_path, monkeypatch, capsys):
-    run = trained(name, folder, photos, tmp_path)
+def test_both_exports_draw_what_cafm_draws(name, tiny, photos, tmp_path, monkeypatch, capsys):
+    run = trained(name, tiny(name), photos, tmp_path, "Execution.preview_every=2", "Execution.previews=1")
     model = cafm.load(run)
     ours = model.sample(prompt := None if name == "ddpm" else PROMPTS[0])
     for format in ("diffusers", "lora"):
@@ -91,9 +69,9 @@ def test_both_exports_draw_what_cafm_draws(name, folder, photos, tmp_path, monke
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["flux"])
-def test_a_pipeline_that_has_moved_and_an_earlier_export(name, folder, photos, tmp_path, capsys):
-    first = shutil.copytree(folder, tmp_path / "first")
-    run = trained(name, first, photos, tmp_path, "Execution.preview_every=None")
+def test_a_pipeline_that_has_moved_and_an_earlier_export(name, tiny, photos, tmp_path, capsys):
+    first = shutil.copytree(tiny(name), tmp_path / "first")
+    run = trained(name, first, photos, tmp_path)
     expected, moved = cafm.load(run).sample(PROMPTS), first.rename(tmp_path / "moved")
     assert cafm.load(run, pipeline=moved).sample(PROMPTS).equal(expected)
 
@@ -108,18 +86,18 @@ def test_a_pipeline_that_has_moved_and_an_earlier_export(name, folder, photos, t
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_traced_blocks_give_the_plain_gradients(name, folder, monkeypatch):
+def test_traced_blocks_give_the_plain_gradients(name, tiny, monkeypatch):
     """The graphs that the compiler would get, with and without recomputation."""
     monkeypatch.setattr(torch, "compile", lambda graph, **_: lambda *tensors: graph(*tensors))
     monkeypatch.setattr(runner, "_PROGRAMS", {})
-    assert_plain_gradients(folder, [(False, True), (True, True)])
+    assert_plain_gradients(tiny(name), [(False, True), (True, True)])
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not can_compile("cpu"), reason="needs a C++ compiler")
 @pytest.mark.parametrize("name", ["qwen"])
-def test_blocks_with_complex_numbers_compile(name, folder):
-    assert_plain_gradients(folder, [(True, True)])
+def test_blocks_with_complex_numbers_compile(name, tiny):
+    assert_plain_gradients(tiny(name), [(True, True)])
 
 
 def assert_plain_gradients(folder, ways):

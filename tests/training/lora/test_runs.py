@@ -16,7 +16,7 @@ from cafm.derivatives import reverse_mode
 from cafm.derivatives.structure import structure_of
 from cafm.evaluation.identity import model_digest
 from cafm.models.adapters import BASE_MARK, DOWN, UP, base_name
-from cafm.models.files import card_of, read_weights, write_model
+from cafm.models.files import read_weights, write_model
 from cafm.models.lora import merged
 from cafm.training.memory import estimate
 from cafm.utils.base_weights import base_slots
@@ -25,7 +25,6 @@ from tests.helpers import (
     FIXTURES,
     ON_DIGITS,
     SHORT,
-    SHORT_CAFM,
     assert_identical,
     experiment_for,
     final_state,
@@ -35,29 +34,7 @@ from tests.helpers import (
 )
 from tests.parallel.launch import finish, free_port, on_loopback, saved_state, start
 from tests.tangled import Unlisted
-
-CAFM, FM = "gin/small/cafm.gin", "gin/small/fm.gin"
-QUICK = ["STEPS=6", "REFERENCE=None", "generator/Optimizer.rate=0.01", "Run.ema=0.5"]
-
-
-def write_base(path, network="SiT", seed=0):
-    model = trainer_for(FM, *SHORT, *ON_DIGITS[network]).model
-    write_model(path, tensors_of(randomized(model.generator.network, seed)), card_of(model))
-    return path
-
-
-def settings(base, *more, network="SiT"):
-    return [*SHORT_CAFM, *QUICK, *ON_DIGITS[network], f"INIT={base}", "LORA=2", *more]
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return write_base(tmp_path_factory.mktemp("base") / "base.safetensors")
-
-
-@pytest.fixture(scope="module")
-def run(base):
-    return cafm.train(CAFM, settings(base), base.with_name("run"))
+from tests.training.lora.helpers import CAFM, FM, settings, write_base
 
 
 def velocities(model):

@@ -11,19 +11,10 @@ from cafm.evaluation import Scores
 from cafm.training import folder as files
 from cafm.utils.errors import UsageError
 from tests.helpers import ON_DIGITS, SHORT, trainer_for
-from tests.training.test_lora import CAFM, FM, settings, write_base
+from tests.pipelines import FILE, TURNS, packed
+from tests.training.lora.helpers import CAFM, FM, settings
 
 SCORED = ["REFERENCE='digits'", "Evaluation.extractor=@RandomFeatures()", "Evaluation.samples=16"]
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return write_base(tmp_path_factory.mktemp("base") / "base.safetensors")
-
-
-@pytest.fixture(scope="module")
-def run(base):
-    return cafm.train(CAFM, settings(base), base.with_name("run"))
 
 
 @pytest.mark.parametrize(("init", "rank"), [("base", 2), ("run", 2), ("run", None)])
@@ -56,17 +47,13 @@ def test_a_teacher_finds_a_base_that_has_moved(base, tmp_path, monkeypatch):
     assert "teacher" in trainer_for(FM, *SHORT, *ON_DIGITS["SiT"], *given).frozen
 
 
-def on_pipeline(pipeline, photos, tmp_path, *packing):
-    assert main(["pack", str(photos), f"{tmp_path}/shards", "--size=16", "--workers=1", *packing]) == 0
-    short = ["BATCH=1", "Shards.workers=0", "Execution.preview_every=None", "PRECISION=float32"]
+def on_pipeline(name, folder, photos, tmp_path):
+    """The captions are encoded in the run, so that it needs all parts of the pipeline."""
     return [
-        f"INIT={pipeline}",
-        f"DATA={tmp_path}/shards",
+        *packed(name, folder, photos, tmp_path / "shards", size=16, encode_captions=False),
+        *TURNS,
         "LORA=2",
-        "STEPS=2",
-        "WARMUP=0",
-        "Alternating.ratio=1",
-        *short,
+        "PRECISION=float32",
     ]
 
 
@@ -74,7 +61,7 @@ def test_the_base_outlasts_an_export_and_can_be_compared_with_its_run(tiny, phot
     base = tmp_path / "base"
     export = ["export", "--format=diffusers", f"--out={base}", "--overwrite"]
     assert main([*export, str(tiny("ddpm"))]) == 0
-    run = cafm.train("gin/diffusers.gin", on_pipeline(base, photos, tmp_path), tmp_path / "run")
+    run = cafm.train(FILE, on_pipeline("ddpm", base, photos, tmp_path), tmp_path / "run")
     assert main([*export, str(run)]) == 2
     moved = base.rename(tmp_path / "moved")
     cafm.load(run, pipeline=moved)
@@ -87,11 +74,11 @@ def test_the_base_outlasts_an_export_and_can_be_compared_with_its_run(tiny, phot
 
 def test_a_run_goes_on_after_its_pipeline_has_moved(tiny, photos, tmp_path):
     first = shutil.copytree(tiny("sd3"), tmp_path / "first")
-    given = on_pipeline(first, photos, tmp_path, f"--pipeline={first}")
-    run = cafm.train("gin/diffusers.gin", given, tmp_path / "run")
+    given = on_pipeline("sd3", first, photos, tmp_path)
+    run = cafm.train(FILE, given, tmp_path / "run")
     moved = first.rename(tmp_path / "moved")
     with pytest.raises(UsageError, match="first is gone"):
-        cafm.train("gin/diffusers.gin", given, run)
+        cafm.train(FILE, given, run)
     places = [f"{name}={moved}" for name in ("VAE.model", "PipelinePrompts.model", "Run.lora_base")]
-    cafm.train("gin/diffusers.gin", [*given, *places, "STEPS=3"], run)
+    cafm.train(FILE, [*given, *places, "STEPS=3"], run)
     cafm.load(run)
