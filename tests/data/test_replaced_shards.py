@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from cafm import UsageError
 from cafm.cli import main
 from cafm.core.contracts.data import Cursor
 from cafm.data import digest
+from cafm.data.locate import locate
 from cafm.data.manifest import Shard
 from cafm.data.storage.cache import RemoteShard, ShardCache
+from cafm.data.storage.download import status_of
 from tests.data.helpers import everything, numbers_in, pack, read, shards, write_shards
 from tests.helpers import SHORT
 
@@ -63,6 +66,15 @@ def test_a_store_is_asked_again_within_one_process(store, tmp_path, settings):
     if address.startswith("s3"):
         store.upload(folder)
     assert numbers_in(everything(f"{address}/000.tar", classes=5, **settings)) == [4, 5, 6, 7]
+
+
+def test_the_clients_of_other_threads_forget_their_listings_too(store, tmp_path):
+    address = f"{store.upload(write_shards(tmp_path / 'a', [4]))}/000.tar"
+    with ThreadPoolExecutor(1) as thread:
+        before = thread.submit(status_of, address).result()
+        store.upload(write_shards(tmp_path / "a", [3]))
+        locate(address)
+        assert thread.submit(status_of, address).result().version != before.version
 
 
 def test_a_copy_is_never_kept_under_an_earlier_version(server):

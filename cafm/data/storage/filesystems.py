@@ -70,6 +70,12 @@ def filesystem(address: str) -> tuple[Any, str]:
     return found
 
 
+def clear_caches() -> None:
+    """Make all clients forget what they have listed. Some kinds, such as the Hub's, have one for each thread."""
+    for fs in list(_in_use.values()):
+        fs.invalidate_cache()
+
+
 def call(fs: Any, method: str, *arguments: Any, **options: Any) -> Any:
     """Call a method that makes few requests. A client's own retries could otherwise hide a stall for minutes."""
     limit = {"timeout": 2 * TIMEOUT_S} if fs.async_impl else {}

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 
-from cafm.data.storage.filesystems import filesystem
+from cafm.data.storage.filesystems import clear_caches, filesystem
 from cafm.data.storage.retries import retrying
 from cafm.utils.urls import is_url
 
@@ -13,7 +14,8 @@ WILDCARD = re.compile(r"[*?[]")
 def forget_listings(address: str) -> None:
     """Make a store's client ask again. It would report the sizes and versions that it once listed for ever."""
     if not is_url(address):
-        retrying(address, lambda: filesystem(address)[0].invalidate_cache())
+        retrying(address, partial(filesystem, address))  # the user's own code may have made this client
+        clear_caches()
 
 
 def entries_of(folder: str) -> list[str]:
