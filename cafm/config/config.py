@@ -39,9 +39,17 @@ class Config:
     replaced: list[tuple[Binding, Binding]] = field(default_factory=list)  # (old, new)
 
     @classmethod
-    def load(cls, files: Iterable[str | Path], overrides: Iterable[str] = ()) -> "Config":
-        """Read gin files, and then overrides of the form "NAME=VALUE". Later ones win."""
+    def load(
+        cls, files: Iterable[str | Path], overrides: Iterable[str] = (), modules: Iterable[str] = ()
+    ) -> "Config":
+        """Read gin files, and then overrides of the form "NAME=VALUE". Later ones win.
+
+        `modules` count as `import` lines. Each is a name, or the path of a .py file.
+        """
         config = cls()
+        for name in modules:
+            source = Path(name if name.endswith(".py") else f"{name}.py").expanduser()
+            config.update([Import(source.stem, f"--import {name}", source.parent)])
         for file in files:
             config.update(read_file(find_file(file)))
         config.update(map(read_override, overrides))

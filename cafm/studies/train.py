@@ -19,6 +19,7 @@ def train(
     overrides: Sequence[str] | Mapping[str, Any] = (),
     out: str | Path | None = None,
     accept: str | Sequence[str] = (),
+    modules: str | Sequence[str] = (),
 ) -> Path:
     """Train what gin files describe, a single run or a study, and return its folder.
 
@@ -29,6 +30,7 @@ def train(
     overrides: texts such as "STEPS=100", as for `--set`, or a dictionary such as {"STEPS": 100}.
     out: the folder; by default `runs/` and the files' names.
     accept: inputs, such as "DATA", with which to resume although their content has changed.
+    modules: names of modules, or .py files, that register components. They count as the gin files' `import` lines.
 
     Raises `UsageError` for a mistake in the configuration, and for a run that diverges. On a signal, it saves
     a checkpoint and raises `KeyboardInterrupt`.
@@ -38,7 +40,7 @@ def train(
         raise UsageError("overrides must be a list or a dictionary. Give the folder as out=.")
     if isinstance(overrides, Mapping):
         overrides = [f"{name}={value}" for name, value in overrides.items()]
-    config = Config.load(files, overrides)
+    config = Config.load(files, overrides, [modules] if isinstance(modules, str) else modules)
     folder = Path(out).expanduser() if out else Path("runs", "+".join(map(_run_name, files)))
     with joined() as world:
         start = train_study if is_study(config) else train_run

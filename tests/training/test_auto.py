@@ -125,6 +125,27 @@ def test_steps_keep_their_size_under_any_rate(settings, rate):
     assert max(changes) < 3 * bound and np.median(changes[-15:]) == pytest.approx(bound, rel=0.3)
 
 
+OWN_NETWORK = """
+import cafm
+from cafm.components.networks.mlp import MLP
+
+@cafm.register("network")
+class OwnNetworkOfAuto(MLP):
+    pass
+"""
+
+
+def test_the_module_of_an_own_network_is_named_once_and_kept_with_the_run(tmp_path):
+    (module := tmp_path / "own_network_of_auto.py").write_text(OWN_NETWORK)
+    overrides = [*SHORT, "DATA=@Ring()", "Run.network=@OwnNetworkOfAuto"]
+    fm = cafm.train("gin/toy/fm.gin", overrides, tmp_path / "fm", modules=str(module))
+    overrides = [f"INIT={fm}", "DATA=None", "Data.source=@Ring()", *SMALL, NO_PICTURES, "STEPS=2"]
+    options = [f"--gin={FILE}", f"--import={module}", *(f"--set={setting}" for setting in overrides)]
+    assert main(["check", *options]) == main(["train", *options, f"--out={tmp_path}/run"]) == 0
+    assert "import own_network_of_auto\n" in (tmp_path / "run" / "config.gin").read_text()
+    assert (tmp_path / "run" / module.name).read_text() == OWN_NETWORK
+
+
 def test_only_pixels_are_clipped(settings, tmp_path):
     assert experiment_for(FILE, *settings).run.objective.objective.bounds == (-1, 1)
     np.save(tmp_path / "signals.npy", 5 * np.random.default_rng(0).normal(size=(40, 2, 12)).astype("float32"))

@@ -10,6 +10,7 @@ from cafm.models.files import read_weights
 from cafm.training.outputs import Outputs
 from cafm.training.trainer import Trainer
 from tests.helpers import FIXTURES, assert_identical, final_state
+from tests.parallel.launch import finish, free_port, on_loopback, start
 from tests.training.test_auto import FILE, NO_PICTURES, init, result, scores, settings, summary  # noqa: F401
 
 STOPS = ["EarlyStopping.gain=0.9", "EarlyStopping.patience=2"]  # after its second score
@@ -54,6 +55,14 @@ def test_a_branch_keeps_the_result_of_its_origin(improved, init, overrides, tmp_
     branch = cafm.train(FILE, [*overrides, f"BRANCH={improved}", "Execution.previews=2"], tmp_path / "branch")
     assert summary(branch)["steps"] == 40 and (branch / "comparison.png").exists()
     assert_identical(read_weights(branch).tensors, read_weights(init).tensors)
+
+
+@pytest.mark.slow
+def test_a_branch_on_two_sharded_ranks_keeps_it_too(improved, init, overrides, tmp_path):  # noqa: F811
+    branch = (FILE, [*overrides, f"BRANCH={improved}", "PARALLEL=fsdp"], tmp_path / "branch")
+    finish(start([branch], on_loopback(free_port())))
+    assert summary(tmp_path / "branch")["steps"] == 40
+    assert_identical(read_weights(tmp_path / "branch").tensors, read_weights(init).tensors)
 
 
 @pytest.mark.parametrize(("cls", "method"), [(Outputs, "_score"), (Trainer, "step")])
