@@ -1,6 +1,7 @@
 """Copies a remote source of images, arrays or tables to the disk, where it is opened as a local one."""
 
 import logging
+import shutil
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,9 +14,9 @@ from cafm.data.packing.folders import PICTURES
 from cafm.data.records import TABLE_SUFFIXES
 from cafm.data.storage.background import map_in_threads
 from cafm.data.storage.download import copy_remote, status_of
-from cafm.data.storage.filesystems import require_readable
+from cafm.data.storage.filesystems import filesystem, on_hub, require_readable
 from cafm.data.storage.listing import WILDCARD, entries_of, files_below, forget_listings
-from cafm.data.storage.retries import NotServed
+from cafm.data.storage.retries import NotServed, retrying
 from cafm.utils.errors import UsageError, require
 from cafm.utils.urls import is_remote, is_url, split_query
 
@@ -70,7 +71,8 @@ def download_folder(source: str, names: list[str], folder: Path) -> Path:
     for name in names:
         outside = not {"", ".", ".."}.isdisjoint(name.replace("\\", "/").split("/"))
         require(not outside, f"{source}/{name} has a name that no local file can have. Rename it.")
-    done = map_in_threads(lambda name: _download(f"{source}/{name}", folder / name), names)
+    download = _download_from_hub if on_hub(source) else _download
+    done = map_in_threads(lambda name: download(f"{source}/{name}", folder / name), names)
     list(tqdm(done, "downloading", len(names), unit=" files", delay=2, leave=False))
     return folder
 
@@ -83,3 +85,15 @@ def _download(address: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         copy_remote(address, file)
+
+
+def _download_from_hub(address: str, path: Path) -> None:
+    """Fetch a file in one request. `_download` asks for its version, for which the Hub lists its whole folder."""
+
+    def attempt() -> None:
+        fs, remote = filesystem(address)
+        with fs.open(remote, block_size=0) as source, path.open("wb") as file:
+            shutil.copyfileobj(source, file)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    retrying(address, attempt)

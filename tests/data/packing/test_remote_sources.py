@@ -9,6 +9,7 @@ import pytest
 from cafm import UsageError
 from cafm.data import access, remote_index
 from tests.data.helpers import everything, numbered_png, pack, read, shards, write_files, write_shards
+from tests.data.servers import Hub
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -24,6 +25,15 @@ def test_a_folder_of_images_in_a_store_gives_the_local_pack(store, tmp_path):
     expected = packed(photos, tmp_path / "local", "--size=8")
     assert packed(store.upload(photos), tmp_path / "remote", "--size=8") == expected
     assert not (tmp_path / "remote" / ".packing").exists()
+
+
+@pytest.mark.parametrize("store", ["hf"], indirect=True)
+def test_the_hub_does_not_list_a_folder_anew_for_each_file(store, tmp_path, monkeypatch):
+    listed, entry = [], Hub.entry
+    monkeypatch.setattr(Hub, "entry", lambda self, path: listed.append(path) or entry(self, path))
+    photos = write_files(tmp_path / "photos", {f"cat/{n}.png": numbered_png(n) for n in range(60)})
+    assert packed(store.upload(photos), tmp_path / "out", "--size=8").count == 60
+    assert len(listed) < 4 * 60
 
 
 def test_a_folder_is_listed_again_within_one_process(store, tmp_path):
