@@ -37,9 +37,8 @@ def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
 
     The axes are None, which stands for the values themselves, if there are more than MOST_ROTATED.
     """
-    rows = rows[
-        :: math.ceil(len(rows) / MOST_ROWS) | 1
-    ].double()  # an odd stride reaches every column of a grid
+    stride = math.ceil(len(rows) / MOST_ROWS) | 1  # an odd one reaches every column of a grid
+    rows = rows[::stride].double()
     if rows.shape[1] > MOST_ROTATED:
         variances, axes = rows.var(0, correction=0), None
     else:
