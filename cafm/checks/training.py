@@ -30,7 +30,7 @@ STEPS = (*range(100), 1000, 10**6)
 
 
 class _TinyNetworks:
-    shape, bounds = (2, 2, 2), None
+    shape = (2, 2, 2)
 
     def __init__(self) -> None:
         self.frozen: list[nn.Module] = []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gin
 from torch import nn
 
-from cafm.core.contracts.options import CodecOptions, NetworkOptions
+from cafm.core.contracts.options import NetworkOptions
 from cafm.core.contracts.training import DISCRIMINATOR, GENERATOR
 from cafm.core.generator import Generator
 from cafm.core.registry import Component, component_of, find_stored, rebuild, supply
@@ -46,12 +46,6 @@ class Builder:
     def shape(self) -> tuple[int, ...]:
         """The shape of one sample in the flow's space."""
         return self.data.shape
-
-    @property
-    def bounds(self) -> tuple[float, float] | None:
-        """The range to which samples are clipped in the end, if the flow's space is that of pixels."""
-        is_image = self.data.has_images and not self.data.info.floats
-        return CodecOptions(self.data.codec).bounds if is_image else None
 
     def generator(self, **arguments: Any) -> Generator:
         """Build G's network, wrapped so that it returns a velocity."""

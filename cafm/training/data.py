@@ -28,7 +28,11 @@ MEASURED_SAMPLES, MEASURED_VALUES = 4096, 1 << 22  # of data that was packed wit
 
 @settings
 class Data:
-    """What a run learns from. `batch` is global; `dropout` is the share of samples that lose their condition."""
+    """What a run learns from. `batch` is global; `dropout` is the share of samples that lose their condition.
+
+    `margin` moves pure black and pure white pixels outwards by that much, where 2 is their distance. Samples are
+    clipped in the end, so G's small errors there then vanish. It does not apply to latents, arrays or floats.
+    """
 
     def __init__(
         self,
@@ -37,10 +41,12 @@ class Data:
         conditioner: Callable[..., Conditioner],
         batch: int,
         dropout: float = 0.1,
+        margin: float = 0.0,
     ) -> None:
         require(batch >= 1, "Data.batch (BATCH) must be at least 1.")
         require(0 <= dropout <= 1, "Data.dropout must lie between 0 and 1.")
-        self.source, self.batch, self.dropout = source, batch, dropout
+        require(0 <= margin <= 1, "Data.margin must lie between 0 and 1.")
+        self.source, self.batch, self.dropout, self.margin = source, batch, dropout, margin
         self.info, self.latents = source.info, None
         if self.info.latents:
             self.latents = ForeignLatents(self.info.latents, self.info.shape, codec)
@@ -112,7 +118,7 @@ class Data:
     def prepare(self, fields: TensorDict, device: torch.device) -> tuple[Tensor, TensorDict]:
         """Return a batch's samples in the flow's space, and their condition after dropout."""
         mirrored = torch.rand(len(fields), device=device) < 0.5 if self.mirrors_fields else None
-        x = self.encode(fields, device, mirrored)
+        x = self._with_margin(self.encode(fields, device, mirrored))
         if self.info.fields:
             fields = self._placed(fields, device, mirrored)
         return x, self.conditioner(fields, torch.rand(len(x), device=device) < self.dropout)
@@ -137,6 +143,15 @@ class Data:
         upright = torch.zeros(len(fields), dtype=torch.bool) if self.mirrors_fields else None
         with seeded(CPU, "real"):
             return self.codec.decode(self.encode(fields, CPU, upright))
+
+    def _with_margin(self, x: Tensor) -> Tensor:
+        """Move black and white pixels outwards. Clipping gives back the same image."""
+        bounds = CodecOptions(self.codec).bounds if self.margin else None
+        if not bounds or not self.has_images or self.info.floats:
+            return x
+        black, white = bounds
+        half_level, margin = (white - black) / 510, self.margin * (white - black) / 2
+        return x + margin * ((x > white - half_level).to(x.dtype) - (x < black + half_level).to(x.dtype))
 
     def _placed(self, fields: TensorDict, device: torch.device, mirrored: Tensor | None) -> TensorDict:
         """Move the further members to the device, and mirror the images and masks among them with their samples."""

@@ -20,9 +20,8 @@ from cafm.core.contracts.training import (
     NetworkBuilder,
     Regularizer,
 )
-from cafm.core.generator import SINGULAR, interpolate, per_sample
+from cafm.core.generator import interpolate
 from cafm.core.registry import supply
-from cafm.utils.errors import require
 
 
 class Candidates(NamedTuple):
@@ -42,9 +41,6 @@ class CAFM(Adversarial):
 
     Near the end of the path, a predicted sample or noise gives a damped u, and v is damped to match.
     `damp_real=False` leaves v alone, as the paper does for JiT. D can then tell even a perfect G from the data.
-
-    At times below `clip`, a model of pixels is judged as if its predicted image were clipped to black and white, as
-    its samples are. It may then overshoot where the data is saturated, which clears faint noise from backgrounds.
     """
 
     added: ClassVar = {"damp_real": False}
@@ -55,16 +51,11 @@ class CAFM(Adversarial):
         contrastive: Contrastive,
         regularizers: Sequence[Regularizer] = (),
         damp_real: bool = True,
-        clip: float = 0.0,
     ) -> None:
         super().__init__(contrastive, regularizers)
         self.formulation, self.damp_real = formulation, damp_real
-        require(0 <= clip <= 1, "CAFM.clip is a time, from 0 to 1.")
-        self.clip = clip
-        self.bounds: tuple[float, float] | None = None
 
     def models(self, build: NetworkBuilder) -> dict[str, nn.Module]:
-        self.bounds = build.bounds if self.clip else None
         players = {GENERATOR: build.generator(), DISCRIMINATOR: supply(self.formulation, build=build)}
         return players | self.frozen_models(build)
 
@@ -77,9 +68,6 @@ class CAFM(Adversarial):
         x_t, real = interpolate(generator.interpolant, batch.x, batch.noise, t)
         with torch.set_grad_enabled(player == GENERATOR):
             fake, damped = generator.damped(generator(x_t, t, batch.condition), real, t)
-            if self.bounds:
-                clipped = _clipped(generator, fake, damped, batch, self.bounds)
-                fake = clipped.where(per_sample(t, fake) < self.clip, fake)
         return Candidates(x_t, t, batch.condition, damped if self.damp_real else real, fake, damped)
 
     def judge(self, player: str, models: Mapping[str, Any], proposed: Candidates, step: int) -> Losses:
@@ -98,15 +86,6 @@ class CAFM(Adversarial):
             candidates, logits, potential, fake, span, rescore, x_t, t, condition, damped, models
         )
         return self.losses(player, contest, t, step)
-
-
-def _clipped(generator: Any, fake: Tensor, real: Tensor, batch: Batch, bounds: tuple[float, float]) -> Tensor:
-    """Limit G's velocity to those whose predicted sample x̂ lies within `bounds`. Both velocities are damped."""
-    alpha, sigma, d_alpha, d_sigma = generator.interpolant(per_sample(batch.t, real))
-    slope = (alpha * d_sigma - d_alpha * sigma) / sigma.clamp(min=SINGULAR)  # u − v = slope · (x − x̂)
-    _, slope = generator.damped(slope, slope, batch.t)
-    low, high = bounds
-    return fake.clamp(real + slope * (batch.x - high), real + slope * (batch.x - low))
 
 
 def _part(condition: Any, samples: slice) -> Any:

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 import cafm
 from cafm.core import registry
 from cafm.core.contracts.training import Batch
-from cafm.core.generator import Generator, interpolate
+from cafm.core.generator import interpolate
 from cafm.evaluation.frechet import frechet_distance, moments_of
 from cafm.evaluation.samples import SampleBatch, Samples
 from cafm.utils.windows import geometry, windows
@@ -71,34 +71,6 @@ def objective(**options):
     return cafm.make(
         "CAFM", formulation=registry.find("JVP").cls, contrastive=cafm.make("LeastSquares"), **options
     )
-
-
-class Constant(torch.nn.Module):
-    prediction = "data"
-
-    def __init__(self, value, floor):
-        super().__init__()
-        self.value, self.floor = value, floor
-
-    def forward(self, x, t, condition):
-        return self.value
-
-
-@pytest.mark.parametrize("floor", [0.0, 0.05])
-@pytest.mark.parametrize("path", registry.components("interpolant"))
-def test_clipping_gives_the_velocity_of_the_clipped_prediction(path, floor):
-    torch.manual_seed(0)
-    predicted, x = 2 * torch.randn(4, 9).double(), torch.randn(4, 9).double().clamp(-1, 1)
-    batch = Batch(x, torch.randn_like(x), torch.tensor([0.02, 0.3, 0.6, 0.95]).double(), labels([0] * 4))
-
-    def velocity(value, bounds):
-        cafm_ = objective(clip=1)
-        cafm_.bounds = bounds
-        return cafm_.propose(
-            "generator", {"generator": Generator(Constant(value, floor), cafm.make(path))}, batch
-        ).fake
-
-    torch.testing.assert_close(velocity(predicted, (-1, 1)), velocity(predicted.clamp(-1, 1), None))
 
 
 def replayed(steps, **options):

@@ -18,7 +18,7 @@ SMALL += ["Gated.window=2"]
 
 
 def pixels(request, folder):
-    """Classes and clipping, and a regularizer with a frozen module of its own."""
+    """Classes and the margin, and a regularizer with a frozen module of its own."""
     init = cafm.train("gin/small/jit/fm.gin", [*SHORT, "Heun.steps=2"], folder / "fm")
     regularizers = "CAFM.regularizers=[@Centering(), @FMAnchor(), @Projected()]"
     return [f"INIT={init}", "DATA=digits", regularizers, "Projected.frozen=True"]

@@ -27,7 +27,8 @@ SMALL = [
     "RandomFeatures.filters=4",
 ]
 # G moves from the start, whatever D knows.
-EAGER = ["Gated.window=2", "Gated.advantage=-100", "Gated.ratio=2", "Evaluation.every=10"]
+EAGER = ["Gated.window=2", "Gated.advantage=-1e30", "Gated.ratio=2", "Evaluation.every=10"]
+EAGER += ["EarlyStopping.updates=0"]
 NO_PICTURES = "Execution.previews=0"
 
 
@@ -146,14 +147,34 @@ def test_the_module_of_an_own_network_is_named_once_and_kept_with_the_run(tmp_pa
     assert (tmp_path / "run" / module.name).read_text() == OWN_NETWORK
 
 
-def test_only_pixels_are_clipped(settings, tmp_path):
-    assert experiment_for(FILE, *settings).run.objective.objective.bounds == (-1, 1)
+def inputs_with_and_without_margin(*overrides):
+    for margin in ([], ["Data.margin=0"]):
+        data = experiment_for(FILE, *overrides, *margin).data
+        yield data.prepare(data.first_samples(512), torch.device("cpu"))[0]
+
+
+def test_the_margin_moves_only_black_and_white(settings):
+    widened, plain = inputs_with_and_without_margin(*settings)
+    assert torch.equal(widened.clamp(-1, 1), plain)
+    for bound in (-1, 1):
+        assert widened[plain == bound].unique().tolist() == [pytest.approx(1.15 * bound)]
+
+
+def test_g_gets_its_updates_however_often_it_is_scored(settings, tmp_path):
+    overrides = [*settings, NO_PICTURES, "EarlyStopping.gain=0.9", "EarlyStopping.updates=15"]
+    run = cafm.train(FILE, overrides, tmp_path)
+    # It stops at the first score after G's 15th update. G takes at most 4 of the 10 steps between scores.
+    assert 15 <= summary(run)["updates"]["generator"] < 15 + 4
+    assert summary(run)["steps"] == max(scores(run))
+
+
+def test_arrays_get_no_margin(settings, tmp_path):
     np.save(tmp_path / "signals.npy", 5 * np.random.default_rng(0).normal(size=(40, 2, 12)).astype("float32"))
     assert main(["pack", f"{tmp_path}/signals.npy", f"{tmp_path}/shards", "--raw", "--workers=1"]) == 0
     data = f"DATA={tmp_path}/shards"
     fm = cafm.train("gin/small/arrays/fm.gin", [*SHORT, data, "STEPS=2", "Heun.steps=2"], tmp_path / "fm")
     overrides = [*settings, data, f"INIT={fm}", NO_PICTURES, "STEPS=10"]
-    assert experiment_for(FILE, *overrides).run.objective.objective.bounds is None
+    assert torch.equal(*inputs_with_and_without_margin(*overrides))
     assert len(scores(cafm.train(FILE, overrides, tmp_path / "auto"))) == 2
 
 
@@ -225,7 +246,7 @@ def test_the_study_scores_every_run_in_features_that_did_not_stop_it(init, tiny_
         cafm.train("gin/studies/auto.gin", overrides, tmp_path)
     with (tmp_path / "results.csv").open() as file:
         rows = {row["run"]: float(row["fd_dinov2"]) for row in csv.DictReader(file)}
-    assert len(set(rows.values())) == len(rows) == 5
+    assert len(set(rows.values())) == len(rows) == 6
     own = json.loads((tmp_path / "auto-seed=1" / "scores.json").read_text())
     assert own["reference"]["name"] == "a part of digits" and own["extractor"]["name"] == "RandomFeatures"
     assert len(list((tmp_path / "auto-seed=1").glob("scores-*.json"))) == 1

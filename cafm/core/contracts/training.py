@@ -85,10 +85,6 @@ class NetworkBuilder(Protocol):
     def shape(self) -> tuple[int, ...]:
         """The shape of one sample in the flow's space."""
 
-    @property
-    def bounds(self) -> tuple[float, float] | None:
-        """The range to which samples are clipped in the end, if the flow's space is that of pixels."""
-
     def generator(self, **arguments: Any) -> "Generator":
         """Build `Run.network`, wrapped so that it returns a velocity."""
 
