@@ -32,7 +32,7 @@ class Listed:
 
 
 @cafm.register("objective")
-class Counting(CAFM, nn.Module):
+class CountingCAFM(CAFM, nn.Module):
     """Its loss depends on a buffer."""
 
     def __init__(self):

@@ -208,10 +208,10 @@ def test_a_frozen_module_in_a_regularizer_resumes_exactly(with_modules, tmp_path
 
 def test_the_buffers_of_an_objective_inside_another_are_saved(with_modules, tmp_path):
     with_modules.write_text(
-        with_modules.read_text() + "\nRun.objective=@Replay()\nReplay.objective=@Counting()"
+        with_modules.read_text() + "\nRun.objective=@Replay()\nReplay.objective=@CountingCAFM()"
     )
     run = resumed_and_unbroken(with_modules, [], tmp_path)
-    assert component_state(run)["Run.objective.objective:Counting"]["calls"] == 12
+    assert component_state(run)["Run.objective.objective:CountingCAFM"]["calls"] == 12
 
 
 def test_a_checkpoint_of_version_2_still_resumes(tmp_path):
