@@ -1,17 +1,12 @@
 """gin/auto.gin on a GPU without data: its steps, its replay and its scores mix no devices."""
 
-import json
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
-import torch
 
 import cafm
 from cafm.cli import main
-from tests.helpers import ROOT, SHORT
+from tests.fake_cuda.launch import needs_cuda_build, result_of
+from tests.helpers import SHORT
 
 SMALL = ["BATCH=4", "MICRO_BATCH=2", "Evaluation.samples=6", "Execution.previews=1", "Shards.workers=0"]
 SMALL += ["Gated.window=2"]
@@ -43,22 +38,12 @@ def latents(request, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    sys.platform != "linux" or not torch.version.cuda, reason="needs Linux and a CUDA build of torch"
-)
+@needs_cuda_build
 @pytest.mark.parametrize("settings", [pixels, table, latents])
 def test_steps_replay_and_scores(settings, request, tmp_path):
     file = tmp_path / "auto.gin"
     file.write_text("import tests.training.module_parts\ninclude 'gin/auto.gin'")
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.fake_cuda.auto", file, *SMALL, *settings(request, tmp_path)],
-        cwd=ROOT,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "CAFM_CACHE": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    result = json.loads(done.stdout.splitlines()[-1])
+    result = result_of("auto", [file, *SMALL, *settings(request, tmp_path)], tmp_path)
     assert [set(kinds) for kinds in result["steps"]] == [{"discriminator", "replay", "generator"}] * 2
     assert "evaluation/fd" in result["scores"]
     assert {"model.safetensors", "comparison.png", "scores.json"} <= set(result["files"])
