@@ -30,8 +30,8 @@ MEASURED_SAMPLES, MEASURED_VALUES = 4096, 1 << 22  # of data that was packed wit
 class Data:
     """What a run learns from. `batch` is global; `dropout` is the share of samples that lose their condition.
 
-    `margin` moves pure black and pure white pixels outwards by that much, where 2 is their distance. Samples are
-    clipped in the end, so G's small errors there then vanish. It does not apply to latents, arrays or floats.
+    `margin` clears faint noise from black and white areas. Training sees black as −1 − margin and white as 1 + margin,
+    so G's small errors there vanish when a sample is clipped. It does not apply to latents, arrays or floats.
     """
 
     def __init__(
